@@ -1,0 +1,1 @@
+"""Cython and C: transports, counters, the progress thread and the CPU kernels."""

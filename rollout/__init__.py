@@ -1,0 +1,1 @@
+"""The receiving side: `Receiver`, swapping, and the reference rollout."""

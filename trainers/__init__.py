@@ -1,0 +1,1 @@
+"""The sending side: `Sender`, and the reference trainer."""

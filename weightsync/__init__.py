@@ -1,0 +1,41 @@
+"""Bit-exact, shard-to-shard weight sync from RL trainers to rollout engines."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from weightsync.errors import ChannelClosed, PlanError, Superseded, SyncTimeout, TransportError, WeightSyncError
+
+if TYPE_CHECKING:
+    from weightsync.rollout.receiver import Receiver
+    from weightsync.shard import Shard
+    from weightsync.trainers.sender import Sender, SyncReport
+    from weightsync.weights import shards
+
+__all__ = [
+    "ChannelClosed",
+    "PlanError",
+    "Receiver",
+    "Sender",
+    "Shard",
+    "Superseded",
+    "SyncReport",
+    "SyncTimeout",
+    "TransportError",
+    "WeightSyncError",
+    "shards",
+]
+
+# These import torch, which `weightsync.engine` and the command line's help must do without.
+_LAZY = {
+    "Receiver": "rollout.receiver",
+    "Sender": "trainers.sender",
+    "Shard": "shard",
+    "SyncReport": "trainers.sender",
+    "shards": "weights",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'weightsync' has no attribute {name!r}")
+    return getattr(import_module(f"weightsync.{_LAZY[name]}"), name)

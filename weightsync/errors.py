@@ -1,0 +1,38 @@
+"""What weightsync raises."""
+
+from collections.abc import Sequence
+
+
+class WeightSyncError(Exception):
+    """The base of every error below."""
+
+
+class PlanError(WeightSyncError):
+    """The two sides' layouts cannot be right. `faults` has one entry for each defect."""
+
+    def __init__(self, faults: str | Sequence[str]) -> None:
+        self.faults = (faults,) if isinstance(faults, str) else tuple(faults)
+        super().__init__(self.faults)
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+class TransportError(WeightSyncError):
+    """Bytes could not be moved, or the memory or library to move them is missing."""
+
+
+class SyncTimeout(WeightSyncError, TimeoutError):
+    """A wait ran out. The message names who is late."""
+
+
+class ChannelClosed(WeightSyncError):
+    """The trainer finished, so the version waited for will not come."""
+
+
+class Superseded(WeightSyncError):
+    """A newer trainer group took the channel over, or a newer replica took this one's name."""
+
+
+class UsageError(WeightSyncError):
+    """A command's input is wrong. The command line prints the message alone, and exits with status 2."""
