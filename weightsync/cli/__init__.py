@@ -1,0 +1,43 @@
+"""The command line.
+
+Each command is a function in its own module, which imports torch, Ray, numpy and pydantic only when it runs,
+so that `--help` answers at once. A command fails by raising: `UsageError` exits with 2, any other
+`WeightSyncError` with 1.
+"""
+
+import sys
+from typing import NoReturn
+
+import typer
+
+from weightsync.errors import UsageError, WeightSyncError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _describe() -> None:
+    """Bit-exact, shard-to-shard weight sync from RL trainers to rollout engines."""
+
+
+_EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}
+
+
+def main(args: list[str] | None = None) -> None:
+    """Run a command, and exit with its status."""
+    try:
+        app(args, prog_name="weightsync")
+    except UsageError as error:
+        _fail(str(error), status=2)
+    except WeightSyncError as error:
+        _fail(str(error), status=1)
+    except ModuleNotFoundError as error:
+        library = (error.name or "").partition(".")[0]
+        if library not in _EXTRA_WITH:
+            raise
+        _fail(f"this command needs {library}; install it with: pip install 'weightsync[{_EXTRA_WITH[library]}]'", 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)

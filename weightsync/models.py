@@ -1,0 +1,72 @@
+"""Finds the transformers config of a model, however the user named it."""
+
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from weightsync.config import read
+from weightsync.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".json", ".yaml", ".yml", ".safetensors", ".gguf", ".bin", ".pt")
+_FORMS = "give a hub id such as openai-community/gpt2, a model's folder, or its config.json"
+
+
+def locate(model: str, folder: Path = Path()) -> str:
+    """A hub id as it is, and a path as an absolute one. A relative path starts from `folder`."""
+    path = folder / Path(model).expanduser()
+    in_local_folder = "/" in model and path.parent.is_dir()
+    if _HUB_ID.fullmatch(model) and not (model.endswith(_FILE_SUFFIXES) or in_local_folder or path.exists()):
+        return model
+    return str(path.absolute())
+
+
+def model_config(model: str | Path | Mapping[str, Any], folder: Path = Path()) -> "PreTrainedConfig":
+    """The config of a hub id, a folder, a config.json or an inline mapping. A model's own code is never run."""
+    if isinstance(model, Mapping):
+        return _build(model, source="model")
+    located = locate(str(model), folder)
+    path = Path(located)
+    if not path.is_absolute():
+        return _build(read(_download_config(located)), source=located)
+    if path.is_dir():
+        path /= "config.json"
+    if not path.exists():
+        raise UsageError(f"no model at {path}; {_FORMS}")
+    return _build(read(path), source=str(path))
+
+
+def _download_config(hub_id: str) -> Path:
+    from transformers.utils.hub import cached_file
+
+    try:
+        file = cached_file(hub_id, "config.json")
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UsageError(
+            f"{hub_id} is not a local path, and its config.json could not be fetched from the Hugging Face hub. "
+            f"Check the name, run `hf auth login` if the model is gated, or give a local copy's path. ({reason})"
+        ) from None
+    assert file is not None  # A missing file raises.
+    return Path(file)
+
+
+def _build(settings: Mapping[str, Any], source: str) -> "PreTrainedConfig":
+    from transformers import CONFIG_MAPPING, __version__
+
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        raise UsageError(f"{source}: a transformers config needs a model_type, such as llama or qwen3_moe")
+    if model_type not in CONFIG_MAPPING:
+        near = get_close_matches(model_type.lower(), CONFIG_MAPPING.keys(), n=1, cutoff=0.8)
+        remedy = f"did you mean {near[0]}?" if near else "upgrade transformers (a model's own code is never run)"
+        raise UsageError(f"{source}: transformers {__version__} has no model_type {model_type!r}; {remedy}")
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(dict(settings))
+    except Exception as error:  # Each config class checks its values in its own way.
+        raise UsageError(f"{source}: {' '.join(str(error).split())}") from None
