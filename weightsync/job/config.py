@@ -1,0 +1,65 @@
+"""The job's config file, which `weightsync run` and `weightsync plan` both read."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic_core.core_schema import ValidationInfo
+
+from weightsync.models import locate
+
+DType = Literal["float32", "bfloat16", "float16"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class TrainerConfig(_Section):
+    fsdp: PositiveInt = 1
+    dp: PositiveInt = 1
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    ep: PositiveInt = 1
+    dtype: DType = "float32"
+    learning_rate: PositiveFloat = 1e-6
+
+
+class RolloutConfig(_Section):
+    replicas: PositiveInt = 1
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    ep: PositiveInt = 1
+    dtype: DType = "bfloat16"
+
+
+class JobConfig(_Section):
+    model: str | dict[str, Any]
+    """A hub id, the path of a folder or a config.json, or the settings of a transformers config."""
+    trainer: TrainerConfig = TrainerConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    link_gbps: PositiveFloat = 400.0
+    """Each rank's network bandwidth, for the dry run's prediction."""
+
+    device: Literal["cpu", "cuda"] = "cpu"
+    transport: Literal["auto", "shm", "tcp"] = "auto"
+
+    task: Literal["sums", "count"] = "sums"
+    steps: PositiveInt = 10
+    prompts_per_step: PositiveInt = 4
+    group_size: int = Field(default=8, ge=2)
+    """Replies to each prompt. GRPO compares them with each other, so one is not enough."""
+    max_staleness: NonNegativeInt = 1
+    """How many versions a token may lag behind the weights that train on it. 0 is synchronous."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    output: Path = Path("runs/model")
+    """The folder for the final model, from the working directory."""
+
+    @field_validator("model", mode="plain")
+    @classmethod
+    def _locate(cls, model: object, info: ValidationInfo) -> str | dict[str, Any]:
+        if isinstance(model, dict):
+            return model
+        if not isinstance(model, str) or not model.strip():
+            raise ValueError("should be a hub id, a path, or the `key: value` lines of a transformers config")
+        return locate(model, (info.context or {}).get("folder", Path()))
