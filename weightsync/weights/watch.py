@@ -1,0 +1,117 @@
+"""Notice when weights have moved, cheaply enough to ask at every sync and swap.
+
+Whatever runs per tensor in `Watch.changed` is `map` over a C function: a Python loop costs several times as much.
+"""
+
+import weakref
+from collections.abc import Mapping
+from itertools import repeat
+from operator import attrgetter, eq, getitem
+from typing import Any
+
+from torch import Tensor, nn
+
+from weightsync.shard import Shard
+from weightsync.weights import adapters, modules
+from weightsync.weights.sources import Weights, given_shards, shards
+
+_LAYOUT = (Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
+
+
+class Watch:
+    """Follows weights whose tensors may be reallocated, offloaded or replaced.
+
+    It keeps no tensor of a module or mapping alive. Shards are views, so they follow their storage when it is resized,
+    but not the parameter that they came from when it gets another.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights if isinstance(weights, nn.Module | Mapping) else given_shards(weights)
+        self._index: _ModuleIndex | None = None
+        self._structure: list[object] | None = None
+        self._layouts: list[list[object]] = []
+
+    def shards(self) -> list[Shard]:
+        """The current shards. From now on, `changed` compares with these."""
+        current = shards(self._weights)
+        if isinstance(self._weights, nn.Module):
+            self._index = _ModuleIndex(self._weights)
+        self._structure, tensors = self._look()
+        self._layouts = [list(map(read, tensors)) for read in _LAYOUT]
+        return current
+
+    def changed(self) -> bool:
+        """Whether the last `shards()` no longer describes the weights, or there has been none. Values do not count."""
+        if self._structure is None:
+            return True
+        try:
+            structure, tensors = self._look()
+            # Each value is compared and dropped. Lists of shapes would set off the garbage collector.
+            return structure != self._structure or not all(
+                all(map(eq, map(read, tensors), seen)) for read, seen in zip(_LAYOUT, self._layouts, strict=True)
+            )
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            return True  # Something is missing, or no plain tensor. `shards()` will say what.
+
+    def tensors(self) -> list[Tensor]:
+        """The current local tensors: the very objects that the weights hold, a tied one once for each name."""
+        if isinstance(self._weights, nn.Module):
+            return _local(_ModuleIndex(self._weights).tensors())
+        if isinstance(self._weights, Mapping):
+            return _local(list(self._weights.values()))
+        return list(map(attrgetter("tensor"), self._weights))
+
+    def _look(self) -> tuple[list[object], list[Tensor]]:
+        """What decides the names and the number of tensors, and the local tensors."""
+        if self._index is not None:
+            return self._index.structure(), _local(self._index.tensors())
+        return list(self._weights) if isinstance(self._weights, Mapping) else [], self.tensors()
+
+
+class _ModuleIndex:
+    """A module tree as flat lists of the dicts in which it keeps its tensors and children."""
+
+    def __init__(self, root: nn.Module) -> None:
+        slots = modules.slots(list(modules.walk(root))).values()
+        self._tables = [slot.table for slot in slots]
+        self._keys = [slot.key for slot in slots]
+        self._fsdp_positions = [position for position, slot in enumerate(slots) if slot.fsdp is not None]
+        self._fsdp_params = [slot.fsdp for slot in slots if slot.fsdp is not None]
+
+        tree = list(root.modules())
+        self._all_tables: list[Any] = [table for m in tree for table in (m._parameters, m._buffers, m._modules)]
+        # Children, and the places of tensors that are None now.
+        others = [
+            (table, key) for table in self._all_tables for key, value in table.items() if not isinstance(value, Tensor)
+        ]
+        self._other_tables = [table for table, _ in others]
+        self._other_keys = [key for _, key in others]
+        self._adapted = [weakref.ref(module) for module in tree if adapters.is_adapted(module)]
+
+        # A module that has been replaced must take its tensors with it. Emptied, the lists also read as a change.
+        holders: list[list[Any]] = [self._tables, self._all_tables, self._other_tables, self._fsdp_params]
+
+        def let_go(_: object) -> None:
+            for holder in holders:
+                holder.clear()
+
+        self._alarms = [weakref.ref(module, let_go) for module in tree]
+
+    def tensors(self) -> list[Tensor]:
+        tensors = list(map(getitem, self._tables, self._keys))
+        for position, param in zip(self._fsdp_positions, self._fsdp_params, strict=False):
+            if modules.is_gathered(param):
+                tensors[position] = param.sharded_param
+        return tensors
+
+    def structure(self) -> list[object]:
+        return [
+            sum(map(len, self._all_tables)),
+            list(map(id, map(getitem, self._other_tables, self._other_keys))),
+            [adapters.applied_adapters(layer()) for layer in self._adapted],
+        ]
+
+
+def _local(tensors: list[Tensor]) -> list[Tensor]:
+    """`dtensor.local_tensor` of each."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
