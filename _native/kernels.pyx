@@ -1,1 +1,111 @@
-"""CPU kernels."""
+# cython: boundscheck=False, wraparound=False
+"""CPU kernels: gather a strided box, cast it and store it, in one pass. `kernels.pyi` documents each function."""
+
+from libc.stdint cimport int64_t
+
+import numpy as np
+
+from weightsync._native.copies import COPY
+
+
+cdef extern from "kernels.h" nogil:
+    ctypedef struct ws_copy:
+        int64_t src, dst
+
+    ctypedef enum ws_store:
+        WS_CACHED
+        WS_STREAMING
+
+    int64_t ws_copy_elements(const ws_copy *copy)
+    bint ws_copy_check(const ws_copy *copy, int64_t *src_span, int64_t *dst_span)
+    void ws_copy_run(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store)
+    void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count)
+    void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count)
+    void ws_store_fence()
+    const char *ws_instruction_set(int index)
+    bint ws_use_instruction_set(const char *name)
+
+
+assert COPY.itemsize == sizeof(ws_copy)
+
+
+cdef const unsigned char[::1] checked(copies):
+    """The bytes of one copy or an array of them, all of which the kernels can run."""
+    array = np.require(copies, requirements="CA").reshape(-1)
+    if array.dtype != COPY:
+        raise TypeError(f"expected records of dtype COPY, got {array.dtype}")
+    cdef const unsigned char[::1] raw = array.view(np.uint8)
+    cdef const ws_copy *records = <const ws_copy *>&raw[0]
+    cdef int64_t src_span, dst_span
+    cdef Py_ssize_t index
+    for index in range(len(array)):
+        if not ws_copy_check(&records[index], &src_span, &dst_span):
+            raise ValueError(
+                f"copy {index} has a bad ndim, dtype or cast, or a negative or overflowing shape or stride: "
+                f"{array[index]}"
+            )
+    return raw
+
+
+cdef ws_copy checked_range(copy, int64_t first, int64_t count) except *:
+    cdef const unsigned char[::1] raw = checked(copy)
+    if raw.shape[0] != sizeof(ws_copy):
+        raise ValueError(f"expected one copy, got {np.size(copy)}")
+    cdef ws_copy record = (<const ws_copy *>&raw[0])[0]
+    cdef int64_t elements = ws_copy_elements(&record)
+    if first < 0 or count < 0 or count > elements - first:
+        raise ValueError(f"{count} elements from {first} on are not all in a box of {elements}")
+    return record
+
+
+def run(copies, int64_t src_base=0, int64_t dst_base=0):
+    cdef const unsigned char[::1] raw = checked(copies)
+    cdef const ws_copy *copy
+    cdef size_t index
+    with nogil:
+        for index in range(raw.shape[0] // sizeof(ws_copy)):
+            copy = <const ws_copy *>&raw[0] + index
+            ws_copy_run(
+                copy, <const char *>(copy.src + src_base), <char *>(copy.dst + dst_base),
+                0, ws_copy_elements(copy), WS_STREAMING,
+            )
+        ws_store_fence()
+
+
+def run_range(copy, int64_t first, int64_t count, *, bint streaming=True):
+    cdef ws_copy record = checked_range(copy, first, count)
+    cdef ws_store store = WS_STREAMING if streaming else WS_CACHED
+    with nogil:
+        ws_copy_run(&record, <const char *>record.src, <char *>record.dst, first, count, store)
+        ws_store_fence()
+
+
+def pack(copy, int64_t packed, int64_t first, int64_t count):
+    cdef ws_copy record = checked_range(copy, first, count)
+    with nogil:
+        ws_copy_pack(&record, <const char *>record.src, <char *>packed, first, count)
+
+
+def unpack(copy, int64_t packed, int64_t first, int64_t count):
+    cdef ws_copy record = checked_range(copy, first, count)
+    with nogil:
+        ws_copy_unpack(&record, <const char *>packed, <char *>record.dst, first, count)
+
+
+def spans(copy):
+    cdef ws_copy record = checked_range(copy, 0, 0)
+    cdef int64_t src_span, dst_span
+    ws_copy_check(&record, &src_span, &dst_span)
+    return src_span, dst_span
+
+
+def instruction_sets():
+    names = []
+    while ws_instruction_set(len(names)) != NULL:
+        names.append(ws_instruction_set(len(names)).decode())
+    return tuple(names)
+
+
+def use_instruction_set(str name not None):
+    if not ws_use_instruction_set(name.encode()):
+        raise ValueError(f"this CPU has no instruction set {name!r}; use one of {instruction_sets()}")

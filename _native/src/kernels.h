@@ -27,7 +27,7 @@ typedef struct {
 /* Streaming stores bypass the cache: right for a final destination, wrong for a buffer that is read at once. */
 typedef enum { WS_CACHED, WS_STREAMING } ws_store;
 
-int64_t ws_itemsize(int dtype);
+int64_t ws_itemsize(int dtype); /* 0 for an unknown dtype. */
 int64_t ws_copy_elements(const ws_copy *copy);
 
 /* Whether the kernels can run `copy`, which may come from a peer: its ndim, dtypes and cast are known, its shape and
@@ -41,8 +41,15 @@ void ws_copy_run(const ws_copy *copy, const char *src, char *dst, int64_t first,
 /* Like ws_copy_run, but stores those elements, cast, one after another at `packed`, through the cache. */
 void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count);
 
-/* The reverse: stores `count` packed elements of the destination's dtype as elements [first, first + count). */
+/* The reverse: stores `count` packed elements of the destination's dtype as elements [first, first + count).
+ * It streams them, and fences. */
 void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count);
 
 /* Makes this thread's streaming stores visible before any later store. */
 void ws_store_fence(void);
+
+/* The instruction sets that this CPU has, best first, and NULL after the last. The best is in use at the start. */
+const char *ws_instruction_set(int index);
+
+/* Switches to one of those, or returns false. No kernel may be running. */
+bool ws_use_instruction_set(const char *name);

@@ -1,0 +1,30 @@
+"""CPU kernels: gather a strided box, cast it and store it, in one pass.
+
+All release the GIL. Addresses are trusted: the caller keeps the memory alive, and a source never overlaps its
+destination. A malformed copy, or a range outside its box, raises ValueError before any byte moves.
+"""
+
+import numpy as np
+
+from weightsync._native.copies import Copies
+
+def run(copies: Copies, src_base: int = 0, dst_base: int = 0) -> None:
+    """Run each copy from `src_base + src` to `dst_base + dst`, with streaming stores, and fence them."""
+
+def run_range(copy: np.void, first: int, count: int, *, streaming: bool = True) -> None:
+    """Move `count` elements of one copy, from element `first` on, in row-major order."""
+
+def pack(copy: np.void, packed: int, first: int, count: int) -> None:
+    """Store those elements, cast, one after another at the address `packed`."""
+
+def unpack(copy: np.void, packed: int, first: int, count: int) -> None:
+    """Store the elements that `pack` left at the address `packed` in the copy's destination."""
+
+def spans(copy: np.void) -> tuple[int, int]:
+    """The bytes that a copy spans from its first element, in the source and in the destination."""
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those of "avx512", "avx2" and "portable" that this CPU has, best first."""
+
+def use_instruction_set(name: str) -> None:
+    """Make this module use one of those instead of the best. The transfer engine is not affected."""

@@ -1,0 +1,61 @@
+/* Chooses a kernel, by instruction set and by dtypes. */
+#include "kernels_rows.h"
+
+static const ws_kernels *const BEST_FIRST[] = {
+#ifdef __x86_64__
+    &ws_avx512,
+    &ws_avx2,
+#endif
+    &ws_portable,
+    NULL,
+};
+
+static const ws_kernels *active = &ws_portable;
+
+const char *ws_instruction_set(int index) {
+    for (const ws_kernels *const *set = BEST_FIRST; *set; set++)
+        if ((*set)->supported() && index-- == 0) return (*set)->name;
+    return NULL;
+}
+
+bool ws_use_instruction_set(const char *name) {
+    for (const ws_kernels *const *set = BEST_FIRST; *set; set++) {
+        if (strcmp((*set)->name, name) == 0 && (*set)->supported()) {
+            active = *set;
+            return true;
+        }
+    }
+    return false;
+}
+
+__attribute__((constructor)) static void use_the_best(void) { ws_use_instruction_set(ws_instruction_set(0)); }
+
+void ws_move_rows(const ws_cast *cast, ws_rows rows) {
+    int from = cast->src_dtype, to = cast->dst_dtype;
+    if (rows.src_stride == rows.length * cast->src_size && rows.dst_stride == rows.length * cast->dst_size) {
+        rows.length *= rows.count;
+        rows.count = 1;
+    }
+    if (from == to) {
+        rows.length *= cast->dst_size;
+        active->copy(&rows, cast->store);
+    } else if (from == WS_FLOAT32 && to == WS_BFLOAT16) {
+        active->fp32_to_bf16(&rows, cast->store);
+    } else if (from == WS_FLOAT32 && to == WS_FLOAT16) {
+        active->fp32_to_fp16(&rows, cast->store);
+    } else if (from == WS_BFLOAT16 && to == WS_FLOAT32) {
+        active->bf16_to_fp32(&rows, cast->store);
+    } else if (from == WS_FLOAT16 && to == WS_FLOAT32) {
+        active->fp16_to_fp32(&rows, cast->store);
+    } else {
+        ws_cast_rows(cast, &rows);
+    }
+}
+
+void ws_store_fence(void) {
+#ifdef __x86_64__
+    __asm__ volatile("sfence" ::: "memory");
+#else
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+#endif
+}

@@ -1,0 +1,55 @@
+/* What the kernels' files share. A box is cut into planes, and a plane is moved as rows of adjacent elements. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#define WS_INLINE static inline __attribute__((always_inline))
+#define LINE_BYTES 64
+
+/* Reads and writes at any alignment. */
+#define LOAD(type, address) ({ type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
+#define STORE(type, address, value) memcpy(address, &(type){value}, sizeof(type))
+
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* `count` rows of `length` adjacent elements. The strides are from row to row. */
+typedef struct {
+    const char *src;
+    char *dst;
+    int64_t count, length, src_stride, dst_stride;
+} ws_rows;
+
+typedef void ws_rows_kernel(const ws_rows *rows, ws_store store);
+
+/* One instruction set's kernels. The elements of `copy` are bytes. */
+typedef struct {
+    const char *name;
+    bool (*supported)(void);
+    ws_rows_kernel *copy, *fp32_to_bf16, *fp32_to_fp16, *bf16_to_fp32, *fp16_to_fp32;
+} ws_kernels;
+
+extern const ws_kernels ws_avx512, ws_avx2, ws_portable;
+
+/* How elements change on their way, and how they are stored. */
+typedef struct {
+    int src_dtype, dst_dtype;
+    int64_t src_size, dst_size;
+    ws_store store;
+} ws_cast;
+
+/* One dimension of a box. */
+typedef struct {
+    int64_t extent, src_stride, dst_stride;
+} ws_axis;
+
+/* kernels_planes.c: moves two dimensions with any strides. */
+void ws_move_plane(const ws_cast *cast, const char *src, char *dst, ws_axis rows, ws_axis columns);
+
+/* kernels_dispatch.c: moves rows with the best kernel for their dtypes. */
+void ws_move_rows(const ws_cast *cast, ws_rows rows);
+
+/* kernels_scalar.c: every cast that there is, one element at a time. */
+bool ws_castable(int src_dtype, int dst_dtype);
+void ws_cast_rows(const ws_cast *cast, const ws_rows *rows);
