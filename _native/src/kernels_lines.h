@@ -4,6 +4,12 @@
 #include "kernels_floats.h"
 #include "kernels_rows.h"
 
+/* A CPU's prefetcher follows one stream in each 4 KiB page, and one stream does not keep memory busy. On Ice Lake,
+ * against one large memcpy, one lane copied at 0.95, eight at 1.08, and eight with prefetching at 1.2. */
+#define MAX_LANES 8
+#define MIN_LANE_BYTES 4096
+#define PREFETCH_BYTES 512
+
 /* Stores LINE_BYTES at `dst`, which is aligned if `store` is WS_STREAMING. */
 typedef void ws_line(const char *src, char *dst, ws_store store);
 
@@ -13,7 +19,7 @@ typedef void ws_part(const char *restrict src, char *restrict dst, int64_t lengt
 static inline void copy_part(const char *restrict src, char *restrict dst, int64_t length) { memcpy(dst, src, length); }
 
 #define DEFINE_PART(cast, from, to)                                                                  \
-    WS_INLINE void cast##_part(const char *restrict src, char *restrict dst, int64_t length) {       \
+    static inline void cast##_part(const char *restrict src, char *restrict dst, int64_t length) {   \
         for (int64_t i = 0; i < length; i++)                                                         \
             STORE(to, dst + i * sizeof(to), cast(LOAD(from, src + i * sizeof(from))));               \
     }
@@ -30,17 +36,79 @@ typedef struct {
     int64_t src_size, dst_size;
 } ws_steps;
 
-WS_INLINE void move_rows(ws_steps steps, ws_rows rows, ws_store store) {
+/* Runs of equal length that advance together, a line of each in turn. Each starts a gap after the one before. */
+typedef struct {
+    const char *src;
+    char *dst;
+    int64_t count, src_gap, dst_gap;
+    int64_t src_next; /* From a lane's start to what it will read after its end, or 0. */
+} ws_lanes;
+
+WS_INLINE ws_lanes skip(ws_steps steps, ws_lanes lanes, int64_t elements) {
+    lanes.src += elements * steps.src_size;
+    lanes.dst += elements * steps.dst_size;
+    return lanes;
+}
+
+WS_INLINE void move_parts(ws_steps steps, ws_lanes lanes, int64_t length) {
+    for (int64_t lane = 0; length && lane < lanes.count; lane++)
+        steps.part(lanes.src + lane * lanes.src_gap, lanes.dst + lane * lanes.dst_gap, length);
+}
+
+WS_INLINE void move_lines(ws_steps steps, ws_lanes lanes, int64_t lines, ws_store store) {
+    int64_t per_line = LINE_BYTES / steps.dst_size, step = per_line * steps.src_size, nbytes = lines * step;
+    int64_t ahead = smaller(PREFETCH_BYTES, nbytes);
+    /* The bytes after a row are often another rank's, and fetching them costs as much as copying them. */
+    int64_t ahead_at_end = lanes.src_next ? lanes.src_next - nbytes + ahead : 0;
+    for (int64_t left = nbytes; left; left -= step, lanes = skip(steps, lanes, per_line)) {
+        int64_t distance = left > ahead ? ahead : ahead_at_end;
+        for (int64_t lane = 0; lane < lanes.count; lane++) {
+            const char *src = lanes.src + lane * lanes.src_gap;
+            for (int64_t at = 0; at < step; at += LINE_BYTES) __builtin_prefetch(src + distance + at);
+            steps.line(src, lanes.dst + lane * lanes.dst_gap, store);
+        }
+    }
+}
+
+/* Cuts a long row into lanes of its own, and returns how many of its lines they moved. */
+WS_INLINE int64_t move_long_row(ws_steps steps, ws_lanes row, int64_t lines, ws_store store) {
+    int64_t step = LINE_BYTES / steps.dst_size * steps.src_size;
+    int64_t count = smaller(lines * step / MIN_LANE_BYTES, MAX_LANES);
+    if (count < 2) return 0;
+    int64_t each = lines / count;
+    move_lines(steps, (ws_lanes){row.src, row.dst, count, each * step, each * LINE_BYTES}, each, store);
+    return each * count;
+}
+
+/* Moves a row in each lane. All must start at the same place in a cache line of the destination. */
+WS_INLINE void move_abreast(ws_steps steps, ws_lanes lanes, int64_t length, ws_store store) {
     int64_t per_line = LINE_BYTES / steps.dst_size;
-    for (int64_t row = 0; row < rows.count; row++) {
-        const char *src = rows.src + row * rows.src_stride;
-        char *dst = rows.dst + row * rows.dst_stride;
-        int64_t done = store == WS_STREAMING ? smaller(-(uintptr_t)dst % LINE_BYTES / steps.dst_size, rows.length) : 0;
-        if (done) steps.part(src, dst, done);
-        for (; done + per_line <= rows.length; done += per_line)
-            steps.line(src + done * steps.src_size, dst + done * steps.dst_size, store);
-        if (done < rows.length)
-            steps.part(src + done * steps.src_size, dst + done * steps.dst_size, rows.length - done);
+    int64_t head = store == WS_STREAMING ? smaller(-(uintptr_t)lanes.dst % LINE_BYTES / steps.dst_size, length) : 0;
+    int64_t lines = (length - head) / per_line, tail = head + lines * per_line;
+    /* An ordinary store that misses the cache holds up every streaming store behind it. */
+    for (int64_t lane = 0; lines && tail < length && lane < lanes.count; lane++)
+        __builtin_prefetch(skip(steps, lanes, tail).dst + lane * lanes.dst_gap, 1);
+    move_parts(steps, lanes, head);
+    int64_t done = lanes.count == 1 ? move_long_row(steps, skip(steps, lanes, head), lines, store) : 0;
+    move_lines(steps, skip(steps, lanes, head + done * per_line), lines - done, store);
+    move_parts(steps, skip(steps, lanes, tail), length - tail);
+}
+
+/* Each lane takes an equal share of the rows, and those left over go alone. */
+WS_INLINE void move_rows(ws_steps steps, ws_rows rows, ws_store store) {
+    /* Rows this many apart are aligned alike. */
+    int64_t period = LINE_BYTES >> __builtin_ctzll(rows.dst_stride | LINE_BYTES);
+    int64_t share = (rows.count / MAX_LANES) & -period;
+    for (int64_t row = 0; row < rows.count; row = row + 1 == share ? MAX_LANES * share : row + 1) {
+        ws_lanes lanes = {
+            .src = rows.src + row * rows.src_stride,
+            .dst = rows.dst + row * rows.dst_stride,
+            .count = row < share ? MAX_LANES : 1,
+            .src_gap = share * rows.src_stride,
+            .dst_gap = share * rows.dst_stride,
+            .src_next = rows.src_stride,
+        };
+        move_abreast(steps, lanes, rows.length, store);
     }
 }
 

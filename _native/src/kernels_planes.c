@@ -1,13 +1,66 @@
 /* Moves a plane. Where the elements of its rows are not adjacent, it goes tile by tile through the L1 cache. */
 #include "kernels_rows.h"
 
-#define TILE_BYTES 16384
-#define TILE_SOURCE_BYTES 128
+#define TILE_BYTES 32768
+#define TILE_SOURCE_BYTES 256
+#define PREFETCH_COLUMNS 16
+#define VECTOR_BYTES 16
 
-WS_INLINE void copy_sized(const char *src, char *dst, ws_axis rows, ws_axis columns, int64_t size) {
+typedef uint8_t ws_vector __attribute__((vector_size(VECTOR_BYTES)));
+
+static ws_axis limited(ws_axis axis, int64_t first, int64_t limit) {
+    axis.extent = smaller(axis.extent - first, limit);
+    return axis;
+}
+
+WS_INLINE void copy_one_by_one(const char *src, char *dst, ws_axis rows, ws_axis columns, int64_t size) {
     for (int64_t row = 0; row < rows.extent; row++, src += rows.src_stride, dst += rows.dst_stride)
         for (int64_t column = 0; column < columns.extent; column++)
             memcpy(dst + column * columns.dst_stride, src + column * columns.src_stride, size);
+}
+
+/* Elements of `a` and `b` in turn, from their first or second halves. It compiles to one instruction. */
+WS_INLINE ws_vector zip(ws_vector a, ws_vector b, int half, int size) {
+#define BYTE(i) (i / size % 2 ? b : a)[half * VECTOR_BYTES / 2 + i / (2 * size) * size + i % size]
+    return (ws_vector){BYTE(0), BYTE(1), BYTE(2),  BYTE(3),  BYTE(4),  BYTE(5),  BYTE(6),  BYTE(7),
+                       BYTE(8), BYTE(9), BYTE(10), BYTE(11), BYTE(12), BYTE(13), BYTE(14), BYTE(15)};
+#undef BYTE
+}
+
+/* Transposes a square of n by n elements, one vector wide, by zipping its two halves log2(n) times. */
+WS_INLINE void transpose_square(const char *src, char *dst, int64_t src_stride, int64_t dst_stride, int size) {
+    const int n = VECTOR_BYTES / size;
+    ws_vector square[VECTOR_BYTES], zipped[VECTOR_BYTES];
+    for (int i = 0; i < n; i++) square[i] = LOAD(ws_vector, src + i * src_stride);
+    for (int round = 1; round < n; round *= 2) {
+        for (int i = 0; i < n / 2; i++) {
+            zipped[2 * i] = zip(square[i], square[i + n / 2], 0, size);
+            zipped[2 * i + 1] = zip(square[i], square[i + n / 2], 1, size);
+        }
+        for (int i = 0; i < n; i++) square[i] = zipped[i];
+    }
+    for (int i = 0; i < n; i++) memcpy(dst + i * dst_stride, &square[i], VECTOR_BYTES);
+}
+
+WS_INLINE void copy_sized(const char *src, char *dst, ws_axis rows, ws_axis columns, int size) {
+    int64_t n = VECTOR_BYTES / size, height = 0, width = 0;
+    if (rows.src_stride == size && columns.dst_stride == size) {
+        height = rows.extent / n * n;
+        width = columns.extent / n * n;
+    }
+    for (int64_t column = 0; column < width; column += n) {
+        const char *from = src + column * columns.src_stride;
+        for (int64_t ahead = PREFETCH_COLUMNS; ahead < PREFETCH_COLUMNS + n; ahead++)
+            for (int64_t at = 0; at < height * size; at += LINE_BYTES)
+                __builtin_prefetch(from + ahead * columns.src_stride + at, 0, 2);
+        for (int64_t row = 0; row < height; row += n)
+            transpose_square(from + row * size, dst + row * rows.dst_stride + column * size, columns.src_stride,
+                             rows.dst_stride, size);
+    }
+    copy_one_by_one(src + width * columns.src_stride, dst + width * columns.dst_stride, limited(rows, 0, height),
+                    limited(columns, width, INT64_MAX), size);
+    copy_one_by_one(src + height * rows.src_stride, dst + height * rows.dst_stride, limited(rows, height, INT64_MAX),
+                    columns, size);
 }
 
 static void copy_elements(const char *src, char *dst, ws_axis rows, ws_axis columns, int64_t size) {
@@ -41,11 +94,6 @@ static void move_tile(const ws_cast *cast, const char *src, char *dst, ws_axis r
     ws_move_rows(&cached, tile);
     copy_elements(converted, dst, (ws_axis){tile.count, tile.dst_stride, rows.dst_stride},
                   (ws_axis){tile.length, cast->dst_size, columns.dst_stride}, cast->dst_size);
-}
-
-static ws_axis limited(ws_axis axis, int64_t first, int64_t limit) {
-    axis.extent = smaller(axis.extent - first, limit);
-    return axis;
 }
 
 static void move_tiles(const ws_cast *cast, const char *src, char *dst, ws_axis rows, ws_axis columns) {
