@@ -1,0 +1,93 @@
+"""Routes: the copies from a trainer rank to a rollout rank, and what they add up to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from weightsync._native.copies import ITEMSIZES, Copies
+from weightsync.errors import PlanError
+from weightsync.manifest import Ints, Manifest, Mask
+from weightsync.plan.arrays import changes
+from weightsync.plan.balance import assign
+from weightsync.plan.boxes import Boxes
+from weightsync.plan.demand import Demand
+from weightsync.plan.moves import Moves
+from weightsync.plan.proof import proven_pieces
+from weightsync.plan.sources import Sources
+from weightsync.plan.views import Views
+
+
+@dataclass(frozen=True, eq=False)
+class Traffic:
+    """What one sync sends to one replica, indexed `[trainer rank, rollout rank]`. Bytes are counted after the cast."""
+
+    nbytes: Ints
+    writes: Ints
+
+
+def route(sources: Sources, rank: int, wanted: Manifest) -> Copies:
+    """The copies from trainer `rank`'s buffer to a rollout rank's, sorted by `dst`. They are right if `prove` passes.
+
+    Each copy's dims are ordered by falling destination stride, and collapsed where both sides allow.
+    """
+    if not 0 <= rank < sources.world_size:
+        raise PlanError(f"there is no trainer rank {rank}; the group's ranks are 0 to {sources.world_size - 1}")
+    writers, pieces = assign(sources, wanted, sources.pieces_held(rank, Demand.of(sources, wanted).boxes))
+    own = sources.ranks[writers] == rank
+    copies = _moves(sources, wanted, writers[own], pieces[own]).copies()
+    copies.flags.writeable = False
+    return copies
+
+
+def traffic(sources: Sources, replica: Sequence[Manifest]) -> Traffic:
+    """The bytes and writes of every route to a replica. Raises `PlanError` where `prove` does."""
+    totals = {}
+    for wanted, writers, pieces in proven_pieces(sources, replica):
+        moves = _moves(sources, wanted, writers, pieces)
+        nbytes, starts_write = _measure(moves.copies())
+        total = totals[wanted] = np.zeros((2, sources.world_size), np.int64)
+        np.add.at(total[0], moves.ranks, nbytes)
+        np.add.at(total[1], moves.ranks[starts_write | changes(moves.ranks)], 1)
+    table = np.zeros((2, sources.world_size, len(replica)), np.int64)
+    for rank, wanted in enumerate(replica):
+        table[:, :, rank] = totals[wanted]
+    table.flags.writeable = False
+    return Traffic(nbytes=table[0], writes=table[1])
+
+
+def count_writes(copies: Copies) -> int:
+    """The writes that a route takes: one for each copy, but only one for contiguous destinations that adjoin."""
+    _, starts_write = _measure(copies)
+    return int(starts_write.sum())
+
+
+def lands_contiguously(copies: Copies) -> Mask:
+    """Which copies fill one run of their destination, in order. With a strided source, they may have several dims."""
+    _, contiguous = _destinations(copies)
+    return contiguous
+
+
+def _moves(sources: Sources, wanted: Manifest, writers: Ints, pieces: Boxes) -> Moves:
+    src = sources.views.narrow(writers, pieces)
+    dst = Views.of(wanted, sources.width).narrow(pieces.shards, pieces)
+    return Moves.between(sources.ranks[writers], src, dst, pieces.sizes).merged()
+
+
+def _destinations(copies: Copies) -> tuple[Ints, Mask]:
+    """The bytes that each copy stores, and whether they are one run."""
+    ndims = copies["ndim"].copy()
+    nbytes, contiguous = ITEMSIZES[copies["dst_dtype"]], np.ones(len(copies), np.bool_)
+    for dim in reversed(range(ndims.max(initial=0))):
+        extents = np.where(dim < ndims, copies["shape"][:, dim], 1)
+        contiguous &= (extents == 1) | (copies["dst_strides"][:, dim] == nbytes)
+        nbytes *= extents
+    return nbytes, contiguous
+
+
+def _measure(copies: Copies) -> tuple[Ints, Mask]:
+    """The bytes that each copy stores, and whether it starts a write."""
+    nbytes, contiguous = _destinations(copies)
+    starts_write = np.ones(len(copies), np.bool_)
+    starts_write[1:] = ~(contiguous[:-1] & contiguous[1:] & (np.diff(copies["dst"]) == nbytes[:-1]))
+    return nbytes, starts_write

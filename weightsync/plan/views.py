@@ -1,0 +1,139 @@
+"""Shards as memory: where their elements lie, and which bytes they occupy."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from weightsync._native.copies import ITEMSIZES
+from weightsync.manifest import Ints, Manifest, Mask
+from weightsync.plan.arrays import Table, ranges, row_products, row_sums, widen
+from weightsync.plan.boxes import Boxes
+
+
+@dataclass(frozen=True)
+class Views(Table):
+    """Strided views of a buffer. Those on one *island* cannot be parted by a gap, so they are in one segment."""
+
+    dtypes: Ints
+    islands: Ints
+    addresses: Ints
+    offsets: Ints
+    strides: Ints
+
+    @classmethod
+    def of(cls, manifest: Manifest, width: int) -> Self:
+        return cls(
+            dtypes=manifest.dtypes,
+            islands=islands(manifest.addresses, manifest.ends + 1),
+            addresses=manifest.addresses,
+            offsets=widen(manifest.offsets, width, 0),
+            strides=widen(manifest.strides, width, 0),
+        )
+
+    def narrow(self, shards: Ints, boxes: Boxes) -> Self:
+        """The view of each box within one of these shards."""
+        views = self[shards]
+        addresses = views.addresses + row_sums((boxes.offsets - views.offsets) * views.strides)
+        return replace(views, addresses=addresses, offsets=boxes.offsets, strides=views.strides * (boxes.sizes > 1))
+
+
+def islands(starts: Ints, ends: Ints) -> Ints:
+    """Numbers the groups of ranges that overlap, directly or through others, from 0 in rising order."""
+    order = np.argsort(starts, kind="stable")
+    numbers = np.zeros(len(starts), np.int64)
+    numbers[order[1:]] = np.cumsum(starts[order[1:]] >= np.maximum.accumulate(ends[order[:-1]]))
+    return numbers
+
+
+def collapse(sizes: Ints, *strides: Ints) -> list[Ints]:
+    """`[sizes, *strides]` for the same elements in the fewest dims, by falling `strides[0]`, with unused dims last."""
+
+    def reorder(tables: list[Ints], keys: Ints | Mask) -> list[Ints]:
+        rows = np.flatnonzero(row_sums((keys[:, :-1] > keys[:, 1:]).astype(np.int64)))
+        order = np.argsort(keys[rows], axis=1, kind="stable")
+        for table in tables:
+            table[rows] = np.take_along_axis(table[rows], order, axis=1)
+        return tables
+
+    used = sizes > 1
+    sizes, *steps = reorder([sizes.copy(), *(table * used for table in strides)], np.where(used, -strides[0], 1))
+    for dim in reversed(range(1, sizes.shape[1])):
+        joins = sizes[:, dim] > 1
+        for table in steps:
+            joins &= table[:, dim - 1] == table[:, dim] * sizes[:, dim]
+        for table in steps:
+            np.copyto(table[:, dim - 1], table[:, dim], where=joins)
+            table[:, dim] *= ~joins
+        np.copyto(sizes[:, dim - 1], sizes[:, dim - 1] * sizes[:, dim], where=joins)
+        np.copyto(sizes[:, dim], 1, where=joins)
+    return reorder([sizes, *steps], sizes == 1)
+
+
+@dataclass(frozen=True)
+class Footprints(Table):
+    """The bytes that views occupy: for each, a run of `run_bytes` that repeats along strided dims."""
+
+    shards: Ints
+    starts: Ints
+    run_bytes: Ints
+    sizes: Ints
+    strides: Ints
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        """One footprint for each distinct view that is not empty."""
+        shards = np.flatnonzero(manifest.occupied & (manifest.ties == np.arange(len(manifest))))
+        # With an element's bytes as one more dim, collapsing finds the longest run.
+        sizes, strides = collapse(
+            np.column_stack([manifest.sizes, ITEMSIZES[manifest.dtypes]])[shards],
+            widen(manifest.strides, manifest.width + 1, 1)[shards],
+        )
+        is_run = strides == 1
+        is_run &= np.cumsum(is_run, axis=1) == 1
+        run_bytes = row_products(np.where(is_run, sizes, 1))
+        return cls(shards, manifest.addresses[shards], run_bytes, np.where(is_run, 1, sizes), strides * ~is_run)
+
+    @property
+    def ends(self) -> Ints:
+        return self.starts + row_sums((self.sizes - 1) * self.strides) + self.run_bytes
+
+    @property
+    def run_counts(self) -> Ints:
+        return row_products(self.sizes)
+
+    def runs(self) -> tuple[Ints, Ints, Ints]:
+        """Every run: its shard, its start and its end."""
+        rows, starts = np.arange(len(self)), self.starts
+        for sizes, strides in zip(self.sizes.T, self.strides.T, strict=True):
+            index, steps = ranges(np.zeros_like(rows), sizes[rows])
+            rows = rows[index]
+            starts = starts[index] + steps * strides[rows]
+        return self.shards[rows], starts, starts + self.run_bytes[rows]
+
+    def suspects(self) -> Mask:
+        """Which footprints might overlap themselves or one another. The rest surely do not. Lists no runs.
+
+        Slices of one tensor interleave with the period of its largest stride. They are disjoint if they are so modulo
+        that period, which is the same question with one dim fewer.
+        """
+        suspect = ((self.sizes > 1) & (self.strides == 0)).any(axis=1)
+        rows = np.arange(len(self))
+        folded = self[rows]
+        while len(rows):
+            island = islands(folded.starts, folded.ends)
+            base, period = np.full(len(rows), np.iinfo(np.int64).max), np.zeros(len(rows), np.int64)
+            np.minimum.at(base, island, folded.starts)
+            np.maximum.at(period, island, folded.strides.max(axis=1))
+            base, period = base[island], period[island]
+            settled = (period == 0) & (np.bincount(island)[island] == 1)
+
+            outermost = (np.arange(len(rows)), folded.strides.argmax(axis=1))
+            periodic = folded.strides[outermost] == period
+            folded.sizes[outermost] = np.where(periodic, 1, folded.sizes[outermost])
+            folded.strides[outermost] *= ~periodic
+            folded = replace(folded, starts=base + (folded.starts - base) % np.maximum(period, 1))
+            spills = np.isin(island, island[folded.ends > base + period]) & ~settled
+            suspect[rows[spills]] = True
+            rows, folded = rows[~spills & ~settled], folded[~spills & ~settled]
+        return np.asarray(suspect)
