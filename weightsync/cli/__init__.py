@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import typer
 
+from weightsync.cli.plan import plan
 from weightsync.errors import UsageError, WeightSyncError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -19,6 +20,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 def _describe() -> None:
     """Bit-exact, shard-to-shard weight sync from RL trainers to rollout engines."""
 
+
+app.command()(plan)
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}
 

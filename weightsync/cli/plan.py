@@ -1,0 +1,140 @@
+"""`weightsync plan`: the dry run."""
+
+import math
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.errors import PlanError, UsageError
+
+if TYPE_CHECKING:
+    from weightsync.dryrun.forecast import Forecast
+    from weightsync.job.config import JobConfig
+
+_AXES = {"trainer": ("fsdp", "dp", "tp", "pp", "ep"), "rollout": ("tp", "pp", "ep")}
+
+
+def plan(
+    config: Annotated[Path | None, typer.Argument(help="A job's config file. Flags override it.")] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id, a model's folder or its config.json.")] = None,
+    trainer: Annotated[str | None, typer.Option(help="Such as fsdp=16,pp=2,ep=8; also dp, tp and dtype.")] = None,
+    rollout: Annotated[str | None, typer.Option(help="One replica, such as tp=8; also pp, ep and dtype.")] = None,
+    replicas: Annotated[int | None, typer.Option(help="How many replicas.  [default: 1]")] = None,
+    link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s.  [default: 400]")] = None,
+    channel: Annotated[str | None, typer.Option(help="Plan this live channel instead of a model.")] = None,
+    store: Annotated[str | None, typer.Option(help="The channel's store, as host:port.")] = None,
+    namespace: Annotated[str | None, typer.Option(help="The channel's namespace in the running Ray cluster.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the traffic into this .png, .svg or .pdf file.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Predict a sync's bytes, memory and time, without weights or GPUs."""
+    if link_gbps is not None and not 0 < link_gbps < math.inf:
+        raise UsageError(f"--link-gbps {link_gbps:g}: give a speed above 0, such as 400")
+    if plot is not None:
+        from weightsync.dryrun import plot as plotting
+
+        plotting.check_path(plot)
+
+    try:
+        if channel is None:
+            if store is not None or namespace is not None:
+                raise UsageError("--store and --namespace say where a live channel is; add --channel NAME")
+            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, link_gbps))
+        else:
+            if any(given is not None for given in (config, model, trainer, rollout, replicas)):
+                raise UsageError("a live channel has its own model and layouts; give --channel or those, not both")
+            forecast, subject = _plan_channel(channel, store, namespace, link_gbps)
+    except PlanError as error:
+        raise UsageError("\n  ".join(["this layout is impossible:", *error.faults])) from None
+
+    if plot is not None:
+        plotting.save(forecast, "; ".join(f"{label}: {text}" for label, text in subject.items()), plot)
+    if json:
+        print_json(forecast.as_json())
+    else:
+        from weightsync.dryrun.text import render
+
+        console().print(render(forecast, subject))
+
+
+def _job(
+    config: Path | None,
+    model: str | None,
+    trainer: str | None,
+    rollout: str | None,
+    replicas: int | None,
+    link_gbps: float | None,
+) -> "JobConfig":
+    from weightsync.config import load, validate
+    from weightsync.job.config import JobConfig
+
+    if config is None and model is None:
+        raise UsageError("say what to plan: a config file, --model with --trainer and --rollout, or --channel")
+    settings = load(config, JobConfig).model_dump() if config is not None else {"trainer": {}, "rollout": {}}
+    for side, text in (("trainer", trainer), ("rollout", rollout)):
+        if text is not None:
+            settings[side] |= _layout(side, text)
+    if replicas is not None:
+        settings["rollout"]["replicas"] = replicas
+    if model is not None:
+        settings["model"] = model
+    if link_gbps is not None:
+        settings["link_gbps"] = link_gbps
+    return validate(settings, JobConfig, source="the flags")
+
+
+def _layout(side: str, text: str) -> dict[str, str]:
+    """A flag gives the whole layout: an axis that it leaves out is 1, whatever the config says."""
+    given: dict[str, str] = {}
+    for item in re.findall(r"[^,\s]+", re.sub(r"\s*=\s*", "=", text.lower())) or [text]:
+        key, _, value = item.partition("=")
+        if not value or key not in (*_AXES[side], "dtype"):
+            keys = ", ".join(_AXES[side])
+            raise UsageError(f"--{side}: cannot read {item!r}; give pairs such as tp=2,pp=4, for {keys} or dtype")
+        if key in given:
+            raise UsageError(f"--{side}: {key} is given twice")
+        given[key] = value
+    return dict.fromkeys(_AXES[side], "1") | given if given.keys() - {"dtype"} else given
+
+
+def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
+    from weightsync.dryrun.job import forecast_job, meshes
+
+    trainer, rollout = meshes(job)
+    return forecast_job(job), {
+        "Model": _model_name(job),
+        "Trainer": f"{_count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
+        "Rollout": f"{job.rollout.replicas} x {_count(rollout.ranks, 'rank')} ({rollout}), {job.rollout.dtype}",
+    }
+
+
+def _plan_channel(
+    channel: str, store: str | None, namespace: str | None, link_gbps: float | None
+) -> tuple["Forecast", dict[str, str]]:
+    if (store is None) == (namespace is None):
+        raise UsageError("say where the channel is, with either --store host:port or the job's Ray --namespace")
+    from weightsync.dryrun.live import forecast_channel
+    from weightsync.job.config import JobConfig
+
+    forecast = forecast_channel(channel, store, namespace, link_gbps or JobConfig.model_fields["link_gbps"].default)
+    return forecast, {
+        "Channel": channel,
+        "Trainer": _count(len(forecast.trainers), "rank"),
+        "Rollout": f"{_count(len(forecast.rollouts), 'rank')} in {_count(len(forecast.traffic), 'replica')}",
+    }
+
+
+def _model_name(job: "JobConfig") -> str:
+    if not isinstance(job.model, str):
+        return f"{job.model.get('model_type')}, as the config describes it"
+    path = Path(job.model)
+    if not path.is_absolute():
+        return job.model
+    return path.parent.name if path.name == "config.json" else path.name
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

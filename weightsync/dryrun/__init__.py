@@ -1,0 +1,6 @@
+"""The dry run: what a sync would move and how long it would take, without weights, GPUs or Ray.
+
+A model is built on the meta device (`skeleton`), where each tensor learns how it may be cut (`cuts`). A `mesh` of ranks
+then gives every rank a manifest (`manifests`). Those, or a `live` channel's, go to the planner that a real sync uses,
+and its traffic becomes a `forecast`, which is shown as `text` or as a `plot`.
+"""

@@ -1,0 +1,63 @@
+"""A forecast for the terminal."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+
+from weightsync.cli.output import format_bytes, format_seconds
+from weightsync.dryrun.forecast import Forecast, Load
+
+# With more ranks than this, a side shows its least, mean and most.
+MAX_ROWS = 8
+
+
+def render(forecast: Forecast, subject: dict[str, str]) -> Group:
+    """`subject` says what was planned, as labels and their texts."""
+    busiest = forecast.busiest
+    direction = "sends" if busiest.replica is None else "receives"
+    heading = subject | {"Parameters": f"{forecast.parameters:,}"}
+    verdict = {
+        "One sync": f"{format_bytes(forecast.bytes_total)} in {forecast.writes:,} writes",
+        "Busiest link": f"{_name(busiest)} {direction} {format_bytes(busiest.bytes)}",
+        "Bound": f"{format_seconds(forecast.bound_seconds)}, for that link at {forecast.link_gbps:g} Gbit/s",
+        "Predicted": f"{format_seconds(forecast.predicted_seconds)} (a prediction, not a measurement)",
+    }
+    return Group(_facts(heading), _ranks(forecast), _facts(verdict))
+
+
+def _facts(facts: dict[str, str]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", min_width=12)
+    table.add_column(overflow="fold")
+    for label, text in facts.items():
+        table.add_row(label, text)
+    return table
+
+
+def _ranks(forecast: Forecast) -> Table:
+    table = Table("Per rank", box=box.SIMPLE_HEAD)
+    for heading in ("On its link", "Writes", "Weights", "With spare"):
+        table.add_column(heading, justify="right")
+    for side, loads in (("trainers", forecast.trainers), ("rollouts", forecast.rollouts)):
+        for label, (nbytes, writes, weights, memory) in _rows(side, loads):
+            with_spare = format_bytes(memory) if side == "rollouts" else ""
+            table.add_row(label, format_bytes(nbytes), f"{writes:,.0f}", format_bytes(weights), with_spare)
+    return table
+
+
+def _rows(side: str, loads: Sequence[Load]) -> list[tuple[str, Sequence[float]]]:
+    figures = [(load.bytes, load.writes, load.weights_bytes, load.memory_bytes) for load in loads]
+    if len(loads) <= MAX_ROWS:
+        return list(zip(map(_name, loads), figures, strict=True))
+    columns = list(zip(*figures, strict=True))
+    return [
+        (f"{len(loads)} {side}, least", [min(column) for column in columns]),
+        (f"{len(loads)} {side}, mean", [sum(column) / len(loads) for column in columns]),
+        (f"{len(loads)} {side}, most", [max(column) for column in columns]),
+    ]
+
+
+def _name(load: Load) -> str:
+    return f"trainer rank {load.rank}" if load.replica is None else f"replica {load.replica} rank {load.rank}"
