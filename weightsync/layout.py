@@ -83,7 +83,7 @@ class Layout:
         mirror = cls.mirrored(shards)
         manifest = mirror.manifest
         addresses, nbytes = np.zeros(len(manifest), np.int64), 0
-        for row in _distinct(manifest).tolist():
+        for row in manifest.distinct.tolist():
             tensor = mirror.shards[row].tensor
             address = addresses[row] = _round_up(nbytes, tensor.element_size())
             nbytes = address + tensor.numel() * tensor.element_size()
@@ -94,7 +94,7 @@ class Layout:
 
     def unpacking(self) -> Copies:
         """A copy for each distinct view, from its address in the buffer to its tensor's present `data_ptr()`."""
-        rows, width = _distinct(self.manifest), self.manifest.width
+        rows, width = self.manifest.distinct, self.manifest.width
         pointers = np.array([self.shards[row].tensor.data_ptr() for row in rows.tolist()], np.int64)
         dst = replace(Views.of(Layout.mirrored(self.shards).manifest, width)[rows], addresses=pointers)
         src = Views.of(self.manifest, width)[rows]
@@ -142,9 +142,8 @@ def check_writable(shards: Iterable[Shard]) -> None:
 
 def _overlaps(prints: Footprints, names: Sequence[str]) -> Iterator[str]:
     itself = "its view overlaps itself, as after `expand()`, so it cannot hold distinct values; use `.contiguous()`"
-    expanded = ((prints.sizes > 1) & (prints.strides == 0)).any(axis=1)
-    yield from (f"{names[shard]}: {itself}" for shard in prints.shards[expanded])
-    prints = prints[~expanded]
+    yield from (f"{names[shard]}: {itself}" for shard in prints.shards[prints.expanded])
+    prints = prints[~prints.expanded]
     prints = prints[prints.suspects()]
     if prints.run_counts.sum() > _MAX_RUNS:
         for shard in prints.shards:
@@ -157,6 +156,7 @@ def _overlaps(prints: Footprints, names: Sequence[str]) -> Iterator[str]:
     shards, starts, ends = prints.runs()
     order = np.argsort(starts, kind="stable")
     shards, starts, reach = shards[order], starts[order], np.maximum.accumulate(ends[order])
+    # A run that starts before the earlier ones have all ended overlaps the one that reaches furthest.
     furthest = shards[np.maximum.accumulate(np.arange(len(shards)) * changes(reach))]
     late = np.flatnonzero(starts[1:] < reach[:-1])
     pairs = np.minimum(furthest[late], shards[late + 1]) + np.maximum(furthest[late], shards[late + 1]) * len(names)
@@ -204,10 +204,6 @@ def _views(shards: Sequence[Shard]) -> list[_View]:
 def _entry(shard: Shard, address: int, strides: Sequence[int]) -> Entry:
     tensor = shard.tensor
     return Entry(shard.name, _DTYPE_CODES[tensor.dtype], shard.shape, shard.offset, tensor.shape, address, strides)
-
-
-def _distinct(manifest: Manifest) -> Ints:
-    return np.flatnonzero(manifest.occupied & (manifest.ties == np.arange(len(manifest))))
 
 
 def _hulls(groups: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:

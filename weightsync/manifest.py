@@ -138,6 +138,11 @@ class Manifest:
         rows[order] = order[new][np.cumsum(new) - 1]
         return rows
 
+    @property
+    def distinct(self) -> Ints:
+        """The first shard of each view that is not empty."""
+        return np.flatnonzero(self.occupied & (self.ties == np.arange(len(self))))
+
     @cached_property
     def digest(self) -> str:
         """SHA-256 of the encoding before compression, so that it does not depend on the build of zlib."""

@@ -8,7 +8,7 @@ from weightsync.plan.arrays import changes, ranges
 from weightsync.plan.boxes import Boxes, slice_flat
 from weightsync.plan.sources import Sources
 
-# Pieces are not cut more finely than a page: below that, a write's fixed cost outweighs its bytes.
+# Pieces are not cut more finely than a page, so that a norm on 256 ranks does not become 256 writes.
 GRAIN_BYTES = 4096
 # A cut may move by this fraction of a share to fall between rows, which keeps both parts single boxes.
 SLACK = 1 / 64

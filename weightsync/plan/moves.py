@@ -29,7 +29,10 @@ class Moves(Table):
         return cls(ranks, kinds, src.addresses, dst.addresses, sizes, src.strides, dst.strides)._collapsed()
 
     def merged(self) -> Self:
-        """Sorted by rank and then by destination, with neighbours that continue each other on both sides joined."""
+        """Sorted by rank and then by destination, with neighbours that continue each other on both sides joined.
+
+        A stride can step over the gap between two segments by chance, so only views on one island are joined.
+        """
         moves = self[np.lexsort([self.dst, self.ranks])]
         while True:
             count = len(moves)

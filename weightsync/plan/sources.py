@@ -103,7 +103,8 @@ class Sources:
         return parents
 
     def _boxes(self, shards: Ints) -> Boxes:
-        return Boxes(np.arange(len(self.tensors)), self.tensors, self.views.offsets, self._sizes)[shards]
+        offsets, sizes = self.views.offsets.take(shards, axis=0), self._sizes.take(shards, axis=0)
+        return Boxes(shards, self.tensors[shards], offsets, sizes)
 
     def _index_holders(self, claims: Boxes) -> None:
         """Takes every shard's claim to every cell, sorted by cell and then by rank."""

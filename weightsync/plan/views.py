@@ -13,7 +13,7 @@ from weightsync.plan.boxes import Boxes
 
 @dataclass(frozen=True)
 class Views(Table):
-    """Strided views of a buffer. Those on one *island* cannot be parted by a gap, so they are in one segment."""
+    """Strided views of a buffer. Views whose spans touch are on one *island*, which lies within one segment."""
 
     dtypes: Ints
     islands: Ints
@@ -83,7 +83,7 @@ class Footprints(Table):
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
         """One footprint for each distinct view that is not empty."""
-        shards = np.flatnonzero(manifest.occupied & (manifest.ties == np.arange(len(manifest))))
+        shards = manifest.distinct
         # With an element's bytes as one more dim, collapsing finds the longest run.
         sizes, strides = collapse(
             np.column_stack([manifest.sizes, ITEMSIZES[manifest.dtypes]])[shards],
@@ -102,6 +102,10 @@ class Footprints(Table):
     def run_counts(self) -> Ints:
         return row_products(self.sizes)
 
+    @property
+    def expanded(self) -> Mask:
+        return np.asarray(((self.sizes > 1) & (self.strides == 0)).any(axis=1))
+
     def runs(self) -> tuple[Ints, Ints, Ints]:
         """Every run: its shard, its start and its end."""
         rows, starts = np.arange(len(self)), self.starts
@@ -117,7 +121,7 @@ class Footprints(Table):
         Slices of one tensor interleave with the period of its largest stride. They are disjoint if they are so modulo
         that period, which is the same question with one dim fewer.
         """
-        suspect = ((self.sizes > 1) & (self.strides == 0)).any(axis=1)
+        suspect = self.expanded
         rows = np.arange(len(self))
         folded = self[rows]
         while len(rows):
@@ -136,4 +140,4 @@ class Footprints(Table):
             spills = np.isin(island, island[folded.ends > base + period]) & ~settled
             suspect[rows[spills]] = True
             rows, folded = rows[~spills & ~settled], folded[~spills & ~settled]
-        return np.asarray(suspect)
+        return suspect
