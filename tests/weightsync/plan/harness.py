@@ -1,0 +1,94 @@
+"""Plans and runs a sync between lists of shards, one list for each rank."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pytest
+import torch
+
+from weightsync._native import kernels
+from weightsync._native.copies import nbytes
+from weightsync.errors import PlanError
+from weightsync.layout import Layout, check_writable
+from weightsync.manifest import Manifest
+from weightsync.plan import Sources, count_writes, prove, route, traffic
+from weightsync.shard import Shard
+
+SENTINEL = -7
+
+
+def distinct(*shape, start=0, dtype=torch.float32):
+    return torch.arange(start, start + math.prod(shape)).reshape(shape).to(dtype)
+
+
+def blank(*shape, dtype=torch.float32):
+    return torch.full(shape, SENTINEL).to(dtype)
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def part(name, whole, dim, start, stop):
+    """A shard that holds a copy of one slice of `whole`."""
+    offset = [start if index == dim else 0 for index in range(whole.ndim)]
+    return Shard(name, whole.narrow(dim, start, stop - start).contiguous().clone(), whole.shape, offset)
+
+
+def manifests(ranks: Sequence[Sequence[Shard]], layout=Layout.mirrored) -> list[Manifest]:
+    return [Manifest.decode(layout(shards).manifest.encode()) for shards in ranks]
+
+
+def faults(trainers, rollouts) -> tuple[str, ...]:
+    with pytest.raises(PlanError) as caught:
+        prove(Sources(manifests(trainers)), manifests(rollouts))
+    return caught.value.faults
+
+
+def byte_addresses(copy, side):
+    """Every byte that one side of a copy touches."""
+    addresses = np.array([copy[side]])
+    for dim in range(copy["ndim"]):
+        addresses = np.add.outer(addresses, np.arange(copy["shape"][dim]) * copy[f"{side}_strides"][dim])
+    itemsize = kernels.spans(copy)[side == "dst"] - (addresses.max() - addresses.min())
+    return np.add.outer(addresses, np.arange(itemsize)).ravel()
+
+
+def locate(layout, copies, side):
+    """Puts one side of the copies in terms of real pointers, and checks that each stays in one segment."""
+    for copy in copies:
+        end = copy[side] + kernels.spans(copy)[side == "dst"]
+        [segment] = [s for s in layout.segments if s.address <= copy[side] and end <= s.address + s.nbytes]
+        copy[side] += segment.storage.data_ptr() + segment.start - segment.address
+
+
+def sync(trainers, rollouts, *, packed=False):
+    """Runs every route, checks what holds for any plan, and returns the routes by trainer and rollout rank."""
+    senders = [Layout.mirrored(shards) for shards in trainers]
+    receivers = [Layout.packed(shards) if packed else Layout.mirrored(shards) for shards in rollouts]
+    sources, replica = Sources([layout.manifest for layout in senders]), [layout.manifest for layout in receivers]
+    writers = prove(sources, replica)
+    routes = [[route(sources, rank, wanted) for wanted in replica] for rank in range(len(senders))]
+
+    totals = traffic(sources, replica)
+    assert totals.nbytes.tolist() == [[nbytes(copies).sum() for copies in row] for row in routes]
+    assert totals.writes.tolist() == [[count_writes(copies) for copies in row] for row in routes]
+    for index, receiver in enumerate(receivers):
+        check_writable(receiver.shards)
+        assert writers[index] == tuple(rank for rank, row in enumerate(routes) if len(row[index]))
+        buffer = torch.zeros(receiver.manifest.nbytes, dtype=torch.uint8)
+        times_written = np.zeros(receiver.manifest.nbytes, np.int8)
+        for sender, row in zip(senders, routes, strict=True):
+            copies = row[index].copy()
+            assert (np.diff(copies["dst"]) > 0).all()
+            for copy in copies:
+                times_written[byte_addresses(copy, "dst")] += 1
+            locate(sender, copies, "src")
+            if not packed:
+                locate(receiver, copies, "dst")
+            kernels.run(copies, 0, buffer.data_ptr() if packed else 0)
+        assert times_written.max(initial=0) <= 1
+        if packed:
+            kernels.run(receiver.unpacking(), buffer.data_ptr(), 0)
+    return routes
