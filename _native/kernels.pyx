@@ -19,6 +19,9 @@ cdef extern from "kernels.h" nogil:
     int64_t ws_copy_elements(const ws_copy *copy)
     bint ws_copy_check(const ws_copy *copy, int64_t *src_span, int64_t *dst_span)
     void ws_copy_run(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store)
+    void ws_copy_run_before(
+        const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store, const char *next
+    )
     void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count)
     void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count)
     void ws_store_fence()
@@ -61,13 +64,15 @@ cdef ws_copy checked_range(copy, int64_t first, int64_t count) except *:
 def run(copies, int64_t src_base=0, int64_t dst_base=0):
     cdef const unsigned char[::1] raw = checked(copies)
     cdef const ws_copy *copy
-    cdef size_t index
+    cdef const char *upcoming
+    cdef size_t index, count = raw.shape[0] // sizeof(ws_copy)
     with nogil:
-        for index in range(raw.shape[0] // sizeof(ws_copy)):
+        for index in range(count):
             copy = <const ws_copy *>&raw[0] + index
-            ws_copy_run(
+            upcoming = <const char *>(copy[1].src + src_base) if index + 1 < count else NULL
+            ws_copy_run_before(
                 copy, <const char *>(copy.src + src_base), <char *>(copy.dst + dst_base),
-                0, ws_copy_elements(copy), WS_STREAMING,
+                0, ws_copy_elements(copy), WS_STREAMING, upcoming,
             )
         ws_store_fence()
 

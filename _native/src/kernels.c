@@ -48,16 +48,18 @@ typedef struct {
     char *dst;
     int ndim;
     const int64_t *shape, *src_strides, *dst_strides;
+    const char *next; /* What will be read after the box, or NULL. */
 } ws_box;
 
-static void move_planes(const ws_cast *cast, const char *src, char *dst, const ws_axis *axes, int ndim) {
+static void move_planes(const ws_box *box, const char *src, char *dst, const ws_axis *axes, int ndim) {
     if (ndim == 1) {
-        ws_move_plane(cast, src, dst, (ws_axis){.extent = 1}, axes[0]);
+        ws_axis one_row = {.extent = 1, .src_stride = box->next ? (intptr_t)box->next - (intptr_t)src : 0};
+        ws_move_plane(&box->cast, src, dst, one_row, axes[0]);
     } else if (ndim == 2) {
-        ws_move_plane(cast, src, dst, axes[0], axes[1]);
+        ws_move_plane(&box->cast, src, dst, axes[0], axes[1]);
     } else {
         for (int64_t i = 0; i < axes->extent; i++)
-            move_planes(cast, src + i * axes->src_stride, dst + i * axes->dst_stride, axes + 1, ndim - 1);
+            move_planes(box, src + i * axes->src_stride, dst + i * axes->dst_stride, axes + 1, ndim - 1);
     }
 }
 
@@ -75,7 +77,7 @@ static void move_slices(const ws_box *box, int dim, int64_t extent, int64_t src_
             axes[ndim - 2] = adjacent;
         }
     }
-    move_planes(&box->cast, box->src + src_offset, box->dst + dst_offset, axes, ndim);
+    move_planes(box, box->src + src_offset, box->dst + dst_offset, axes, ndim);
 }
 
 /* Moves a range of the dimensions from `dim` inwards: the end of one slice, whole slices, and the start of another. */
@@ -113,7 +115,13 @@ static const int64_t *packed_strides(const ws_copy *copy, int64_t *strides) {
 }
 
 void ws_copy_run(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store) {
+    ws_copy_run_before(copy, src, dst, first, count, store, NULL);
+}
+
+void ws_copy_run_before(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store,
+                        const char *next) {
     ws_box box = box_of(copy, copy->src_dtype, src, dst, store);
+    box.next = next;
     move_range(&box, 0, first, count, 0, 0);
 }
 

@@ -38,6 +38,11 @@ bool ws_copy_check(const ws_copy *copy, int64_t *src_span, int64_t *dst_span);
  * first element and stand in for copy->src and copy->dst. Neither needs any alignment. */
 void ws_copy_run(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store);
 
+/* Like ws_copy_run, and prefetches from `next`, the first source byte of the call to come, which may be NULL. It is
+ * only a hint, never read. It hides the wait for memory at the start of each small copy. */
+void ws_copy_run_before(const ws_copy *copy, const char *src, char *dst, int64_t first, int64_t count, ws_store store,
+                        const char *next);
+
 /* Like ws_copy_run, but stores those elements, cast, one after another at `packed`, through the cache. */
 void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count);
 

@@ -34,6 +34,7 @@ void ws_move_rows(const ws_cast *cast, ws_rows rows) {
     int from = cast->src_dtype, to = cast->dst_dtype;
     if (rows.src_stride == rows.length * cast->src_size && rows.dst_stride == rows.length * cast->dst_size) {
         rows.length *= rows.count;
+        rows.src_stride *= rows.count;
         rows.count = 1;
     }
     if (from == to) {

@@ -13,10 +13,24 @@
 /* Stores LINE_BYTES at `dst`, which is aligned if `store` is WS_STREAMING. */
 typedef void ws_line(const char *src, char *dst, ws_store store);
 
-/* Stores `length` elements through the cache. */
+/* Stores `length` elements through the cache: at least one, and at most a line. */
 typedef void ws_part(const char *restrict src, char *restrict dst, int64_t length);
 
-static inline void copy_part(const char *restrict src, char *restrict dst, int64_t length) { memcpy(dst, src, length); }
+/* Copies `size` to twice `size` bytes, in two moves that may overlap. */
+WS_INLINE void copy_ends(const char *src, char *dst, int64_t length, int64_t size) {
+    memcpy(dst, src, size);
+    memcpy(dst + length - size, src + length - size, size);
+}
+
+/* A call to memcpy would cost more than a short row does. */
+WS_INLINE void copy_part(const char *restrict src, char *restrict dst, int64_t length) {
+    if (length >= 32) copy_ends(src, dst, length, 32);
+    else if (length >= 16) copy_ends(src, dst, length, 16);
+    else if (length >= 8) copy_ends(src, dst, length, 8);
+    else if (length >= 4) copy_ends(src, dst, length, 4);
+    else if (length >= 2) copy_ends(src, dst, length, 2);
+    else *dst = *src;
+}
 
 #define DEFINE_PART(cast, from, to)                                                                  \
     static inline void cast##_part(const char *restrict src, char *restrict dst, int64_t length) {   \
@@ -76,14 +90,14 @@ WS_INLINE int64_t move_long_row(ws_steps steps, ws_lanes row, int64_t lines, ws_
     int64_t count = smaller(lines * step / MIN_LANE_BYTES, MAX_LANES);
     if (count < 2) return 0;
     int64_t each = lines / count;
-    move_lines(steps, (ws_lanes){row.src, row.dst, count, each * step, each * LINE_BYTES}, each, store);
+    move_lines(steps, (ws_lanes){row.src, row.dst, count, each * step, each * LINE_BYTES, row.src_next}, each, store);
     return each * count;
 }
 
-/* Moves a row in each lane. All must start at the same place in a cache line of the destination. */
+/* Moves a row of a line or more in each lane. All must start at the same place in a cache line of the destination. */
 WS_INLINE void move_abreast(ws_steps steps, ws_lanes lanes, int64_t length, ws_store store) {
     int64_t per_line = LINE_BYTES / steps.dst_size;
-    int64_t head = store == WS_STREAMING ? smaller(-(uintptr_t)lanes.dst % LINE_BYTES / steps.dst_size, length) : 0;
+    int64_t head = store == WS_STREAMING ? -(uintptr_t)lanes.dst % LINE_BYTES / steps.dst_size : 0;
     int64_t lines = (length - head) / per_line, tail = head + lines * per_line;
     /* An ordinary store that misses the cache holds up every streaming store behind it. */
     for (int64_t lane = 0; lines && tail < length && lane < lanes.count; lane++)
@@ -113,14 +127,19 @@ WS_INLINE void move_rows(ws_steps steps, ws_rows rows, ws_store store) {
 }
 
 WS_INLINE void run_kernel(ws_steps steps, const ws_rows *rows, ws_store store) {
+    ws_lanes every_row = {rows->src, rows->dst, rows->count, rows->src_stride, rows->dst_stride};
     /* Elements that straddle cache lines cannot be streamed. */
     bool aligned = ((uintptr_t)rows->dst | rows->dst_stride) % steps.dst_size == 0;
-    if (store == WS_STREAMING && aligned) move_rows(steps, *rows, WS_STREAMING);
-    else move_rows(steps, *rows, WS_CACHED);
+    if (rows->length * steps.dst_size < LINE_BYTES)
+        move_parts(steps, every_row, rows->length);
+    else if (store == WS_STREAMING && aligned)
+        move_rows(steps, *rows, WS_STREAMING);
+    else
+        move_rows(steps, *rows, WS_CACHED);
 }
 
-#define DEFINE_KERNEL(target, cast, src_size, dst_size)                                  \
-    target static void cast##_rows(const ws_rows *rows, ws_store store) {                \
+#define DEFINE_KERNEL(target, cast, src_size, dst_size)                                    \
+    target static void cast##_rows(const ws_rows *rows, ws_store store) {                  \
         run_kernel((ws_steps){cast##_line, cast##_part, src_size, dst_size}, rows, store); \
     }
 

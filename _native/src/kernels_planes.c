@@ -1,9 +1,9 @@
-/* Moves a plane. Where the elements of its rows are not adjacent, it goes tile by tile through the L1 cache. */
+/* Moves a plane. Where the elements of its rows are not adjacent, it goes tile by tile through the cache. */
 #include "kernels_rows.h"
 
 #define TILE_BYTES 32768
-#define TILE_SOURCE_BYTES 256
-#define PREFETCH_COLUMNS 16
+#define TILE_COLUMN_BYTES 256 /* In a transposed source a column is adjacent bytes, so a tile reads whole lines. */
+#define PREFETCH_COLUMNS 16   /* Each of those columns is in another page, where the CPU will not look by itself. */
 #define VECTOR_BYTES 16
 
 typedef uint8_t ws_vector __attribute__((vector_size(VECTOR_BYTES)));
@@ -42,6 +42,7 @@ WS_INLINE void transpose_square(const char *src, char *dst, int64_t src_stride, 
     for (int i = 0; i < n; i++) memcpy(dst + i * dst_stride, &square[i], VECTOR_BYTES);
 }
 
+/* Copies a transposed source in squares, and its edges, or any other layout, one by one. */
 WS_INLINE void copy_sized(const char *src, char *dst, ws_axis rows, ws_axis columns, int size) {
     int64_t n = VECTOR_BYTES / size, height = 0, width = 0;
     if (rows.src_stride == size && columns.dst_stride == size) {
@@ -98,7 +99,7 @@ static void move_tile(const ws_cast *cast, const char *src, char *dst, ws_axis r
 
 static void move_tiles(const ws_cast *cast, const char *src, char *dst, ws_axis rows, ws_axis columns) {
     int64_t capacity = TILE_BYTES / (cast->src_size > cast->dst_size ? cast->src_size : cast->dst_size);
-    int64_t width = smaller(columns.extent, capacity / smaller(rows.extent, TILE_SOURCE_BYTES / cast->src_size));
+    int64_t width = smaller(columns.extent, capacity / smaller(rows.extent, TILE_COLUMN_BYTES / cast->src_size));
     int64_t height = capacity / width;
     for (int64_t row = 0; row < rows.extent; row += height)
         for (int64_t column = 0; column < columns.extent; column += width)

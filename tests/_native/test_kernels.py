@@ -232,7 +232,7 @@ def test_random_boxes_and_ranges_change_exactly_their_own_bytes(seed: int) -> No
 @pytest.mark.usefixtures("instruction_set")
 @pytest.mark.parametrize("dtypes", [("uint8", "uint8"), *VECTOR_CASTS], ids="-".join)
 def test_awkward_lengths_and_alignments(dtypes: tuple[str, str]) -> None:
-    lengths = [0, 1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 255, 256, 1023, 4096, 4097, 16383, 16384, 32771]
+    lengths = [0, 1, 2, 3, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129, 256, 1023, 4096, 4097, 16383, 16384, 32771]
     for length, offset in itertools.product(lengths, [0, 1, 4, 32, 60, 63]):
         assert_runs(dense(dtypes[0], length, offset * 7 % 64), dense(dtypes[1], length, offset))
 
@@ -243,6 +243,15 @@ def test_a_transposed_box_of_several_tiles(dtypes: tuple[str, str]) -> None:
     shape, (src_size, dst_size) = (139, 301), map(itemsize, dtypes)
     src = Side(dtypes[0], shape, (src_size, shape[0] * src_size))
     assert_runs(src, Side(dtypes[1], shape, (shape[1] * dst_size, dst_size)))
+
+
+@pytest.mark.usefixtures("instruction_set")
+@pytest.mark.parametrize("dtypes", [("uint8", "uint8"), *VECTOR_CASTS], ids="-".join)
+def test_many_rows_at_every_period_of_alignment(dtypes: tuple[str, str]) -> None:
+    src_size, dst_size = map(itemsize, dtypes)
+    for rows, pitch in itertools.product([7, 8, 17, 531], [192, 193, 194, 196, 200, 208, 224]):
+        src = Side(dtypes[0], (rows, 150), (151 * src_size, src_size))
+        assert_runs(src, Side(dtypes[1], (rows, 150), (pitch * dst_size, dst_size), offset=4))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
