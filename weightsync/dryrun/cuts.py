@@ -29,7 +29,7 @@ class Cuts:
 def find_cuts(model: Any) -> list[Cuts]:
     tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
     layers = _layer_numbers(model, list(tensors))
-    tp_plan = model.tp_plan or {}
+    tp_plan, ep_plan = model.tp_plan or {}, getattr(model, "ep_plan", None) or {}
     if not any("*" in pattern for pattern in tp_plan):
         tp_plan = dict(_conventional_tp_plan(model)) | tp_plan
     ties: dict[int, list[str]] = {}
@@ -42,14 +42,15 @@ def find_cuts(model: Any) -> list[Cuts]:
         is_parameter = isinstance(tensor, nn.Parameter)
         path, _, key = name.rpartition(".")
         module = model.get_submodule(path)
-        is_experts = _style(getattr(model, "ep_plan", None) or {}, name) == "grouped_gemm"
-        if is_experts:
+        own_style, module_style = _style(tp_plan, name), _style(tp_plan, path)
+        is_experts = _style(ep_plan, name) == "grouped_gemm" or module_style == "moe_tp_experts"
+        if is_experts and not own_style:
             tensor, tp_dim = _cut_experts(module, key, tensor)
         else:
-            tp_dim = _tp_dim(_style(tp_plan, name) or _style(tp_plan, path), module, tensor)
+            tp_dim = _tp_dim(own_style or module_style, module, tensor)
         heads, is_kv = (None, False) if tp_dim is None else _heads(model, path, tensor.size(tp_dim))
-        stages = tuple(layers[name] for name in names)
-        found.append(Cuts(tuple(names), tensor, is_parameter, stages, is_experts, tp_dim, heads, is_kv))
+        positions = tuple(layers[name] for name in names)
+        found.append(Cuts(tuple(names), tensor, is_parameter, positions, is_experts, tp_dim, heads, is_kv))
     return found
 
 

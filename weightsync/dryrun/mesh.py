@@ -42,7 +42,7 @@ class Mesh:
     def faults(self, model: Skeleton) -> Iterator[str]:
         """Why the model cannot be laid out so, each with the sizes that would work."""
         if self.pp > model.layers:
-            yield f"pp={self.pp} leaves a stage without a layer, as the model has {model.layers}; use pp up to that"
+            yield f"pp={self.pp} leaves a stage without a layer; use a pp of at most {model.layers}"
         yield from self._expert_faults(model)
         yield from self._head_faults(model)
 

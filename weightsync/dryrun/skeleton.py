@@ -26,7 +26,7 @@ class Skeleton:
     """`shapes` has a row for each of `tensors`, and the other arrays have one for each shard of `whole`."""
 
     tensors: list[Cuts]
-    shapes: Ints  # Padded with 1, and always in the last column.
+    shapes: Ints  # Padded with 1, by at least one column.
     whole: Manifest  # Of one rank that holds everything.
     owners: Ints  # The tensor that the shard is a box of.
     starts: Ints  # Where the box lies in that tensor.
@@ -93,6 +93,6 @@ def _meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     except Exception as error:  # Impossible sizes fail wherever the model's code first uses them.
         reason = " ".join(str(error).split())[:300]
         raise UsageError(
-            f"transformers cannot build this {config.model_type} model; check its sizes ({reason})"
+            f"transformers cannot build this {config.model_type} model from its config: {reason}"
         ) from None
     return model

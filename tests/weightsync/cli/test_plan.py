@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from tests.weightsync.dryrun.tiny import MOE
+from weightsync.cli import main
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch, tmp_path):
+    """Runs `weightsync plan` in a folder that has a job and its model. Gives the status, stdout and stderr."""
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/[red]moe.json").write_text(json.dumps(MOE))
+    job = "model: '[red]moe.json'\ntrainer: {fsdp: 2, pp: 3}\nrollout: {ep: 2, replicas: 2, dtype: float32}\n"
+    (tmp_path / "job/job.yaml").write_text(job)
+    monkeypatch.chdir(tmp_path)
+
+    def run(arguments):
+        with pytest.raises(SystemExit) as exited:
+            main(["plan", *arguments.split()])
+        return exited.value.code, *capsys.readouterr()
+
+    return run
+
+
+def report(plan, arguments):
+    status, out, _ = plan(f"{arguments} --json")
+    assert status == 0
+    return json.loads(out)
+
+
+def test_flags_plan_what_the_config_plans(plan):
+    flags = "--model job/[red]moe.json --trainer fsdp=2,pp=3 --rollout ep=2,dtype=float32 --replicas 2"
+    planned = report(plan, "job/job.yaml")
+    assert planned == report(plan, flags)
+    assert planned["bytes_total"] == sum(load["bytes"] for load in planned["rollouts"])
+    assert planned["writes"] == sum(load["writes"] for load in planned["rollouts"])
+    assert planned["predicted_seconds"] > planned["bound_seconds"] == planned["busiest_link"]["bytes"] * 8 / 400e9
+
+
+def test_a_layout_flag_replaces_the_configs_axes_and_keeps_the_rest(plan):
+    planned = report(plan, "job/job.yaml --trainer dp=5 --rollout tp=1 --link-gbps 25")
+    assert (len(planned["trainers"]), len(planned["rollouts"]), planned["link_gbps"]) == (5, 2, 25)
+    assert planned["bytes_total"] == 2 * 4 * planned["parameters"]
+
+
+def test_the_text_lists_few_ranks_and_summarises_many(plan):
+    status, out, _ = plan("job/job.yaml --replicas 5")
+    assert status == 0
+    for text in ("[red]moe.json", "trainer rank 5", "10 rollouts, most", "Busiest link", "a prediction"):
+        assert text in out
+    assert "replica 4 rank 1" not in out
+
+
+@pytest.mark.parametrize("layouts", ["job/job.yaml", "--model job/[red]moe.json"])
+def test_the_plot_is_written_and_json_stays_clean(plan, tmp_path, layouts):
+    assert report(plan, f"{layouts} --plot traffic.svg")["writes"] > 0
+    assert "trainer rank" in (tmp_path / "traffic.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", "say what to plan"),
+        ("absent.yaml", "absent.yaml: No such file"),
+        ("--model job/absent.json", "no model at"),
+        ("job/job.yaml --rollout tp=3", "impossible:\n  rollout.tp=3 does not divide"),
+        ("job/job.yaml --rollout fsdp=2", "--rollout: cannot read 'fsdp=2'"),
+        ("job/job.yaml --trainer 8", "--trainer: cannot read '8'"),
+        ("job/job.yaml --trainer tp=2,tp=4", "tp is given twice"),
+        ("job/job.yaml --trainer tp=0", "trainer.tp: should be greater than 0"),
+        ("job/job.yaml --trainer dtype=int4", "trainer.dtype: should be"),
+        ("job/job.yaml --replicas 0", "rollout.replicas: should be greater than 0"),
+        ("job/job.yaml --link-gbps nan", "give a speed above 0"),
+        ("job/job.yaml --plot traffic.txt", "image format"),
+        ("job/job.yaml --plot absent/traffic.png", "there is no folder absent"),
+        ("job/job.yaml --namespace rl", "add --channel"),
+        ("job/job.yaml --channel policy", "not both"),
+        ("--channel policy", "either --store host:port or"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(plan, arguments, expected):
+    status, out, err = plan(arguments)
+    assert (status, out) == (2, "")
+    assert err.startswith("error: ")
+    assert expected in err
