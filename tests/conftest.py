@@ -2,6 +2,8 @@ import pytest
 
 from tests.workers import Workers
 
+pytest_plugins = ["tests.ray_cluster", "tests.transports"]
+
 
 @pytest.fixture(scope="session")
 def workers():
