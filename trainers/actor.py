@@ -1,0 +1,92 @@
+"""The reference trainer: one FSDP2 rank that takes GRPO steps and sends its own shards to the rollouts."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import ray
+import torch
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from weightsync.trainers import group, grpo
+from weightsync.trainers.sender import Sender, SyncReport
+
+T = TypeVar("T")
+
+MAX_GRADIENT_NORM = 1.0
+
+
+class Trainer:
+    """Runs as a Ray actor. Every rank gets every call, except `listen`."""
+
+    def __init__(self, rank: int, *, dp: int, fsdp: int, device: str, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._rank = rank
+        self._mesh_shape = (dp, fsdp)
+        self._world_size = dp * fsdp
+        self._device = torch.device(device)  # Ray shows an actor only its own GPU.
+
+    def listen(self) -> group.Address:
+        """On rank 0: where the ranks will meet."""
+        self._store = group.host_store(ray.util.get_node_ip_address())
+        return self._store.host, self._store.port
+
+    def start(
+        self,
+        address: group.Address,
+        source: str | PreTrainedConfig,
+        *,
+        channel: str,
+        transport: str,
+        replicas: int,
+        learning_rate: float,
+        seed: int,
+        timeout_s: float,
+    ) -> None:
+        """`source` names a checkpoint, or is the config of a model to initialise from `seed`."""
+        group.join(address, rank=self._rank, world_size=self._world_size, device=self._device.type, timeout_s=timeout_s)
+        torch.manual_seed(seed)  # The same on every rank, since each keeps its own slice of what it builds.
+        self._model = _load(source)
+        mesh = init_device_mesh(self._device.type, self._mesh_shape, mesh_dim_names=("dp", "fsdp"))
+        blocks = self._model._no_split_modules or ()
+        for module in reversed(list(self._model.modules())):
+            if type(module).__name__ in blocks or module is self._model:
+                fully_shard(module, mesh=mesh)
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=learning_rate, weight_decay=0.0, fused=True)
+        self._sender = Sender(self._model, channel, transport=transport, min_replicas=replicas)
+
+    def train(self, batch: Sequence[grpo.Sample]) -> None:
+        mine = batch[self._rank :: self._world_size]
+        loss = grpo.loss(grpo.reply_logprobs(self._model, mine, self._device), mine)
+        # FSDP averages gradients over ranks, so this makes a mean over the whole batch's tokens.
+        torch.autograd.backward(loss * self._world_size / sum(len(sample.reply) for sample in batch))
+        nn.utils.clip_grad_norm_(self._model.parameters(), MAX_GRADIENT_NORM)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def sync(self, step: int) -> SyncReport:
+        return self._sender.sync(step)
+
+    def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        whole = get_model_state_dict(self._model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+        if self._rank == 0:
+            self._model.save_pretrained(folder, state_dict=whole)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+
+    def inspect(self, function: Callable[[nn.Module], T]) -> T:
+        return function(self._model)
+
+
+def _load(source: str | PreTrainedConfig) -> PreTrainedModel:
+    """In fp32, since an RL step is too small for bf16 to record, and with dropout off, as in the rollouts."""
+    model: PreTrainedModel
+    if isinstance(source, str):
+        model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_config(source, dtype=torch.float32)
+    return model.eval()
