@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from weightsync.cli.plan import plan
+from weightsync.cli.run import run
 from weightsync.errors import UsageError, WeightSyncError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -21,6 +22,7 @@ def _describe() -> None:
     """Bit-exact, shard-to-shard weight sync from RL trainers to rollout engines."""
 
 
+app.command()(run)
 app.command()(plan)
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}

@@ -1,10 +1,19 @@
 """The job's config file, which `weightsync run` and `weightsync plan` both read."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
-from pydantic_core.core_schema import ValidationInfo
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from weightsync.models import locate
 
@@ -52,8 +61,10 @@ class JobConfig(_Section):
     max_staleness: NonNegativeInt = 1
     """How many versions a token may lag behind the weights that train on it. 0 is synchronous."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    output: Path = Path("runs/model")
-    """The folder for the final model, from the working directory."""
+    timeout_s: PositiveFloat = 1800.0
+    """The longest wait for any one stage: start-up, a batch of replies, a training step."""
+    output: Path | None = None
+    """The folder for the final model, from the working directory. By default, a new one under runs/."""
 
     @field_validator("model", mode="plain")
     @classmethod
@@ -63,3 +74,35 @@ class JobConfig(_Section):
         if not isinstance(model, str) or not model.strip():
             raise ValueError("should be a hub id, a path, or the `key: value` lines of a transformers config")
         return locate(model, (info.context or {}).get("folder", Path()))
+
+
+class RunnableConfig(JobConfig):
+    """A job that the reference actors can run. The dry run takes many more layouts."""
+
+    @property
+    def trainer_ranks(self) -> int:
+        return self.trainer.dp * self.trainer.fsdp
+
+    @model_validator(mode="after")
+    def _refuse_unimplemented(self) -> Self:
+        faults = [
+            f"{side}.{key}: {degree} is for `weightsync plan` only; {reason}"
+            for side, reason in [
+                ("trainer", "the reference trainer shards with fsdp and dp"),
+                ("rollout", "each reference replica is one rank"),
+            ]
+            for key in ("tp", "pp", "ep")
+            if (degree := getattr(getattr(self, side), key)) != 1
+        ]
+        if self.trainer.dtype != "float32":
+            faults.append(f"trainer.dtype: the reference trainer keeps float32 weights, not {self.trainer.dtype}")
+        if self.prompts_per_step < self.rollout.replicas:
+            faults.append(f"prompts_per_step: {self.rollout.replicas} replicas need at least one prompt each")
+        if self.prompts_per_step * self.group_size < self.trainer_ranks:
+            faults.append(
+                f"prompts_per_step: {self.prompts_per_step} groups of {self.group_size} replies "
+                f"are too few for {self.trainer_ranks} trainer ranks to have one each"
+            )
+        if faults:
+            raise ValueError("\n  ".join(faults))
+        return self

@@ -1,0 +1,38 @@
+import os
+import socket
+import threading
+
+import pytest
+import ray
+
+from weightsync.errors import SyncTimeout, UsageError
+from weightsync.job import cluster
+
+
+def test_a_cluster_that_is_gone_is_reported_before_ray_starts(monkeypatch):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{not_listening.getsockname()[1]}")
+        with pytest.raises(UsageError, match="no Ray cluster answers at RAY_ADDRESS="), cluster.connect():
+            pass
+
+
+def test_missing_gpus_are_counted(ray_namespace):
+    with pytest.raises(UsageError, match=r"needs 1000 GPUs.*`device: cpu`"):
+        cluster.require_gpus(1000)
+
+
+def test_gather_names_whoever_is_late_or_dead(ray_namespace):
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def hang(self):
+            threading.Event().wait()
+
+        def die(self):
+            os._exit(1)
+
+    stuck, doomed = Actor.remote(), Actor.remote()
+    with pytest.raises(cluster.JobError, match=r"^trainer-1 failed"):
+        cluster.gather({"trainer-0": stuck.hang.remote(), "trainer-1": doomed.die.remote()}, timeout_s=120)
+    with pytest.raises(SyncTimeout, match="no answer from trainer-0 in"):
+        cluster.gather({"trainer-0": stuck.hang.remote()}, timeout_s=0.1)

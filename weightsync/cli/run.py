@@ -1,0 +1,91 @@
+"""`weightsync run`: the reference RL job."""
+
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from uuid import uuid4
+
+import typer
+
+from weightsync.cli.output import JsonFlag, format_bytes, format_seconds, print_json
+from weightsync.errors import UsageError
+
+if TYPE_CHECKING:
+    from weightsync.job.driver import Step
+
+_ROW = "{:>4}  {:>6}  {:>7}  {:>9}  {:>9}  {:>9}  {:>9}  {}"
+
+
+def run(
+    path: Annotated[Path, typer.Argument(metavar="CONFIG", help="The job's YAML or JSON file.")],
+    prepare: Annotated[bool, typer.Option("--prepare", help="Check the config, download its model, and stop.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Train a model with asynchronous GRPO, on the current Ray cluster or a local one."""
+    from weightsync.config import load
+    from weightsync.job.config import RunnableConfig
+
+    config = load(path, RunnableConfig)  # Before the slow imports, so that a typo is reported at once.
+
+    from transformers import logging
+
+    from weightsync.job import cluster, policy
+    from weightsync.job.driver import Job
+
+    def say(line: str) -> None:
+        if not as_json:
+            print(line, flush=True)
+
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    prepared = policy.prepare(config)
+    model = prepared.checkpoint or f"a random {prepared.config.model_type}"
+    if prepare:
+        say(f"Ready to train {model}.")
+        if as_json:
+            print_json({"checkpoint": prepared.checkpoint})
+        return
+
+    output = _make_folder(config.output)
+    say(f"Training {model} on {config.task}: trainer ranks {config.trainer_ranks}, replicas {config.rollout.replicas}")
+    with cluster.connect():
+        job = Job(config, prepared)
+        say(_ROW.format("step", "reward", "version", "staleness", "sync", "pause", "bytes", "transport"))
+        steps = []
+        for step in job.train():
+            steps.append(asdict(step))
+            say(_row(step))
+        job.save(output)
+        say(f"Saved the model in {output}")
+        tensors = job.check()
+    say(f"Every replica's weights equal the trainer's bit for bit ({tensors} tensors, as {config.rollout.dtype}).")
+    if as_json:
+        print_json({"steps": steps, "output": str(output), "tensors_equal": tensors})
+
+
+def _make_folder(output: Path | None) -> Path:
+    """Done first, so that a finished run is not lost for want of a place to save it."""
+    folder = (output or Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid4().hex[:4]}")).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"output: cannot write in {folder}: {error.strerror}; choose another folder") from None
+    return folder
+
+
+def _row(step: "Step") -> str:
+    return _ROW.format(
+        step.step,
+        f"{step.reward:.2f}",
+        step.version,
+        step.staleness,
+        format_seconds(step.sync_seconds),
+        "-" if step.pause_seconds is None else format_seconds(step.pause_seconds),
+        format_bytes(step.nbytes),
+        ", ".join(step.transports),
+    )

@@ -1,0 +1,34 @@
+"""Compares models bit for bit, with torch's own gathers and casts and none of weightsync's code."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+
+@dataclass(frozen=True, slots=True)
+class Digest:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    sha256: str
+
+
+def digests(model: nn.Module, like: Mapping[str, Digest] | None = None) -> dict[str, Digest]:
+    """Of each whole tensor, cast first to its dtype in `like`. Every rank of a sharded model must call this."""
+    result = {}
+    for name, tensor in model.state_dict().items():
+        if isinstance(tensor, DTensor):
+            tensor = tensor.full_tensor()
+        if like and name in like:
+            tensor = tensor.to(like[name].dtype)
+        content = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        result[name] = Digest(tensor.dtype, tuple(tensor.shape), sha256(content.data).hexdigest())
+    return result
+
+
+def differences(expected: Mapping[str, Digest], actual: Mapping[str, Digest]) -> list[str]:
+    """The names of the tensors that differ, or that only one side has."""
+    return [name for name in {**expected, **actual} if expected.get(name) != actual.get(name)]

@@ -1,0 +1,80 @@
+"""Finds the model to train, and proves it usable, before anything is started."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
+
+from weightsync.errors import UsageError
+from weightsync.job.config import JobConfig
+from weightsync.job.tasks import Count, Sums, Task
+from weightsync.models import model_config
+
+# Hub repositories often hold the same weights in several other formats.
+_HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json"]
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    config: PreTrainedConfig
+    checkpoint: str | None
+    """The hub id or folder with the first weights. Without one they are random."""
+    tokenizer: PreTrainedTokenizerBase | None
+    task: Task
+
+
+def prepare(job: JobConfig) -> Policy:
+    """Downloads the model if it is on the hub."""
+    config = model_config(job.model)
+    _try_building(config)
+    checkpoint, folder = _find_checkpoint(job.model) if isinstance(job.model, str) else (None, None)
+    tokenizer = None
+    if folder and any((folder / name).exists() for name in _TOKENIZER_FILES):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    if job.task == "count":
+        return Policy(config, checkpoint, tokenizer, Count(config.get_text_config().vocab_size))
+    if tokenizer is None:
+        raise UsageError("task: sums needs a tokenizer, and this model has none; set `task: count`")
+    return Policy(config, checkpoint, tokenizer, Sums(tokenizer))
+
+
+def _try_building(config: PreTrainedConfig) -> None:
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"model: {config.model_type} is not a causal language model, so it cannot generate replies")
+    try:
+        with torch.device("meta"):
+            AutoModelForCausalLM.from_config(config)
+    except Exception as error:  # Each architecture checks its sizes in its own way.
+        raise UsageError(f"model: transformers cannot build this {config.model_type}: {error}") from None
+
+
+def _find_checkpoint(model: str) -> tuple[str, Path] | tuple[None, None]:
+    """The name by which any node can load the weights, and their folder on this one."""
+    path = Path(model)
+    if path.is_file():
+        beside_weights = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
+        return (str(path.parent), path.parent) if beside_weights else (None, None)
+    folder = path if path.is_absolute() else _download(model)
+    if not any(folder.glob("*.safetensors")):
+        raise UsageError(
+            f"model: {folder} has no safetensors weights; download them (`weightsync run --prepare` does, for a "
+            "hub id), or give the path of its config.json to start from random weights"
+        )
+    return model, folder
+
+
+def _download(hub_id: str) -> Path:
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
+    except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(f"model: could not download {hub_id}; retry, or give a local copy's path ({reason})") from None
