@@ -22,32 +22,18 @@ MAX_BYTES = 1 << 20
 def load(path: str | Path, model: type[Model]) -> Model:
     """Validators find the file's folder, which relative paths start from, in their context under "folder"."""
     path = Path(path)
-    return validate(read(path), model, source=str(path), folder=path.parent)
+    return validate(_parse(path), model, source=str(path), folder=path.parent)
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The file's top-level mapping."""
+def read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}; expected a YAML or JSON file") from None
+        raise UsageError(f"{path}: {error.strerror}; expected a config file") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path}: larger than {MAX_BYTES >> 20} MiB, so it is not a config file")
-    try:
-        settings = yaml.load(content, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UsageError(f"{path}: {line}{', '.join(filter(None, [error.context, error.problem]))}") from None
-    except yaml.reader.ReaderError as error:
-        raise UsageError(f"{path}: not text at byte {error.position} ({error.reason}); save it as UTF-8") from None
-    except ValueError as error:  # A value that only looks like a date or a number.
-        raise UsageError(f"{path}: {error}") from None
-    if settings is None:
-        raise UsageError(f"{path}: the file is empty; expected `key: value` lines")
-    if not isinstance(settings, dict):
-        raise UsageError(f"{path}: expected `key: value` lines, got {_shown(settings)}")
-    return settings
+    return content
 
 
 def validate(settings: dict[str, Any], model: type[Model], *, source: str, folder: Path = Path()) -> Model:
@@ -62,6 +48,27 @@ def validate(settings: dict[str, Any], model: type[Model], *, source: str, folde
             return config
     separator = " " if len(faults) == 1 else "\n  "
     raise UsageError(f"{source}:{separator}{separator.join(faults)}")
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    content = read(path)
+    try:
+        settings = yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        # Quoted, the line shows its tabs and non-breaking spaces.
+        line = b"".join(content.splitlines()[number : number + 1]).decode(errors="replace")
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise UsageError(f"{path}: line {number + 1}: {problem}" + (f": {_shown(line)}" if line else "")) from None
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{path}: not text at byte {error.position} ({error.reason}); save it as UTF-8") from None
+    except ValueError as error:  # A value that only looks like a date or a number.
+        raise UsageError(f"{path}: {error}") from None
+    if settings is None:
+        raise UsageError(f"{path}: the file is empty; expected `key: value` lines")
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path}: expected `key: value` lines, got {_shown(settings)}")
+    return settings
 
 
 class _Loader(yaml.CSafeLoader):

@@ -1,7 +1,9 @@
 """Finds the transformers config of a model, however the user named it."""
 
+import json
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,16 +31,18 @@ def locate(model: str, folder: Path = Path()) -> str:
 def model_config(model: str | Path | Mapping[str, Any], folder: Path = Path()) -> "PreTrainedConfig":
     """The config of a hub id, a folder, a config.json or an inline mapping. A model's own code is never run."""
     if isinstance(model, Mapping):
-        return _build(model, source="model")
+        config = _build(model, source="model")
+        _refuse_misspellings(model, config)
+        return config
     located = locate(str(model), folder)
     path = Path(located)
     if not path.is_absolute():
-        return _build(read(_download_config(located)), source=located)
+        return _build(_read_json(_download_config(located)), source=located)
     if path.is_dir():
         path /= "config.json"
     if not path.exists():
         raise UsageError(f"no model at {path}; {_FORMS}")
-    return _build(read(path), source=str(path))
+    return _build(_read_json(path), source=str(path))
 
 
 def _download_config(hub_id: str) -> Path:
@@ -54,6 +58,27 @@ def _download_config(hub_id: str) -> Path:
         ) from None
     assert file is not None  # A missing file raises.
     return Path(file)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    def unwrap_float(settings: dict[str, Any]) -> object:  # As transformers writes infinities.
+        return float(settings["__float__"]) if settings.keys() == {"__float__"} else settings
+
+    try:
+        settings = json.loads(read(path), object_hook=unwrap_float)
+    except ValueError as error:
+        raise UsageError(f"{path}: not a model's config.json ({error}); {_FORMS}") from None
+    if not isinstance(settings, dict):
+        raise UsageError(f"{path}: not a model's config.json, which is one JSON object; {_FORMS}")
+    return settings
+
+
+def _refuse_misspellings(settings: Mapping[str, Any], config: "PreTrainedConfig") -> None:
+    """transformers keeps any key. Published configs carry some that it ignores, so only a near miss is refused."""
+    known = {field.name for field in fields(config)} | config.attribute_map.keys()
+    for key in settings:
+        if key not in known and (near := get_close_matches(key.lower(), known - settings.keys(), n=1, cutoff=0.9)):
+            raise UsageError(f"model.{key}: {config.model_type} has no such setting; did you mean model.{near[0]}?")
 
 
 def _build(settings: Mapping[str, Any], source: str) -> "PreTrainedConfig":

@@ -75,6 +75,7 @@ def test_configs_as_people_save_them_load_alike(tmp_path, content):
         (b"model: {}\noutput: a.txt", "output: should be a folder"),
         (b"trainer: {}", "model: required, but missing"),
         (b"model: {}\ntrainer: [1", "line 3:"),
+        (b"trainer:\n\tfsdp: 2", "cannot start any token: '\\tfsdp: 2'"),
         (b"model: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         (b"model: 2026-13-45", "month must be in 1..12"),
         (b"- model", "expected `key: value` lines, got ['model']"),

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -61,8 +62,28 @@ def test_a_model_that_the_hub_lacks_says_what_to_do(hub, folder):
         ({"model_type": "Llama"}, "did you mean llama"),
         ({"model_type": "homegrown", "auto_map": {"AutoConfig": "mine.Config"}}, "own code is never run"),
         (TINY | {"hidden_size": "wide"}, "hidden_size"),
+        (TINY | {"num_hiden_layers": 2}, "did you mean model.num_hidden_layers"),
     ],
 )
 def test_a_config_that_transformers_cannot_use_is_explained(settings, expected):
     with pytest.raises(UsageError, match=expected):
         model_config(settings)
+
+
+def test_a_published_config_may_be_pasted_inline():
+    for path in (Path(__file__).parents[2] / "configs/models").glob("*.json"):
+        settings = json.loads(path.read_text()) | {"rope_theta": 1e6, "use_sliding_window": False}
+        assert model_config(settings).hidden_size == settings["hidden_size"]
+
+
+@pytest.mark.parametrize("infinity", ["Infinity", '{"__float__": "Infinity"}'])
+def test_infinity_is_read_as_transformers_writes_it(tmp_path, infinity):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "mamba2", "time_step_limit": [0.0, {infinity}]}}')
+    assert model_config(tmp_path).time_step_limit[1] == float("inf")
+
+
+@pytest.mark.parametrize("content", [b"model: llama", b"[]", b"\x80\x02weights"])
+def test_another_kind_of_file_is_refused(tmp_path, content):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(UsageError, match=r"not a model's config\.json"):
+        model_config(tmp_path / "file")

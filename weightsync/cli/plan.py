@@ -70,6 +70,7 @@ def _job(
 ) -> "JobConfig":
     from weightsync.config import load, validate
     from weightsync.job.config import JobConfig
+    from weightsync.models import model_config
 
     if config is None and model is None:
         raise UsageError("say what to plan: a config file, --model with --trainer and --rollout, or --channel")
@@ -83,7 +84,13 @@ def _job(
         settings["model"] = model
     if link_gbps is not None:
         settings["link_gbps"] = link_gbps
-    return validate(settings, JobConfig, source="the flags")
+    job = validate(settings, JobConfig, source="the flags")
+    if isinstance(job.model, dict):
+        try:
+            model_config(job.model)
+        except UsageError as error:
+            raise UsageError(f"{config}: {error}") from None
+    return job
 
 
 def _layout(side: str, text: str) -> dict[str, str]:

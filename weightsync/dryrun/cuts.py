@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -78,7 +79,7 @@ def _cut_experts(module: nn.Module, key: str, tensor: Tensor) -> tuple[Tensor, i
     if dim is None:
         return tensor, None
     if key.startswith("gate_up") and getattr(module, "is_concatenated", True):
-        return tensor.unflatten(dim + 1, (2, -1)), dim + 2
+        return torch.unflatten(tensor, dim + 1, (2, -1)), dim + 2
     return tensor, dim + 1
 
 

@@ -102,7 +102,8 @@ def _plan(sources: Sources, replicas: Mapping[str, Sequence[Manifest]]) -> dict[
     alike: dict[tuple[Manifest, ...], list[str]] = {}
     for name, manifests in replicas.items():
         alike.setdefault(tuple(manifests), []).append(name)
-    planned, faults = {}, []
+    planned: dict[str, Traffic] = {}
+    faults = []
     for manifests, names in alike.items():
         try:
             planned |= dict.fromkeys(names, traffic(sources, manifests))

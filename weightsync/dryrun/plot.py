@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from weightsync.cli.output import format_bytes, format_seconds
 from weightsync.dryrun.forecast import Forecast
@@ -43,12 +43,14 @@ def draw(forecast: Forecast, title: str) -> Figure:
 
     # On a log scale, since experts outweigh the rest by orders of magnitude. Pairs with no traffic stay white.
     most = max(nbytes.max(), 1)
-    norm = LogNorm(min(nbytes.min(where=nbytes > 0, initial=most), most / 10), most)
+    least = min(nbytes.min(where=nbytes > 0, initial=most), most / 10)
+    norm = LogNorm(least, most)
     image = pairs.imshow(np.ma.masked_equal(nbytes, 0), colormaps["viridis"], norm, aspect="auto", interpolation="none")
     pairs.set(xlabel="rollout rank", ylabel="trainer rank")
     for axis in (pairs.xaxis, pairs.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 4, 8, 10]))
     bar = figure.colorbar(image, ax=pairs, location="bottom", aspect=50, label="from one rank to another")
+    bar.locator = LogLocator(subs=(1, 3) if least > most / 1e4 else (1,))
     bar.ax.xaxis.set(major_formatter=EngFormatter("B"), minor_formatter=NullFormatter())
 
     if 1 < len(forecast.traffic) <= MAX_NAMED_REPLICAS:

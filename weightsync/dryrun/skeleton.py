@@ -1,7 +1,7 @@
 """A model without data: its tensors in memory, and the checkpoint's shards as boxes of them."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -86,7 +86,7 @@ def row_major(sizes: Ints) -> Ints:
 
 def _meta_model(config: PreTrainedConfig) -> PreTrainedModel:
     kinds = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
-    kind = next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
+    kind: Any = next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
     try:
         with torch.device("meta"):
             model: PreTrainedModel = kind.from_config(config, dtype=FOLLOWING_DTYPE, trust_remote_code=False)

@@ -13,6 +13,7 @@ def plan(capsys, monkeypatch, tmp_path):
     (tmp_path / "job/[red]moe.json").write_text(json.dumps(MOE))
     job = "model: '[red]moe.json'\ntrainer: {fsdp: 2, pp: 3}\nrollout: {ep: 2, replicas: 2, dtype: float32}\n"
     (tmp_path / "job/job.yaml").write_text(job)
+    (tmp_path / "job/typo.yaml").write_text("model: {model_type: llama, hiden_size: 64}")
     monkeypatch.chdir(tmp_path)
 
     def run(arguments):
@@ -63,6 +64,7 @@ def test_the_plot_is_written_and_json_stays_clean(plan, tmp_path, layouts):
     [
         ("", "say what to plan"),
         ("absent.yaml", "absent.yaml: No such file"),
+        ("job/typo.yaml", "job/typo.yaml: model.hiden_size:"),
         ("--model job/absent.json", "no model at"),
         ("job/job.yaml --rollout tp=3", "impossible:\n  rollout.tp=3 does not divide"),
         ("job/job.yaml --rollout fsdp=2", "--rollout: cannot read 'fsdp=2'"),
