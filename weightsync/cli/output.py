@@ -22,6 +22,10 @@ def print_json(report: object) -> None:
     print(json.dumps(report), flush=True)
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def format_bytes(nbytes: float) -> str:
     """In decimal units, as link speeds are."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.cli.output import JsonFlag, console, count, print_json
 from weightsync.errors import PlanError, UsageError
 
 if TYPE_CHECKING:
@@ -113,8 +113,8 @@ def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
     trainer, rollout = meshes(job)
     return forecast_job(job), {
         "Model": _model_name(job),
-        "Trainer": f"{_count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
-        "Rollout": f"{job.rollout.replicas} x {_count(rollout.ranks, 'rank')} ({rollout}), {job.rollout.dtype}",
+        "Trainer": f"{count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
+        "Rollout": f"{job.rollout.replicas} x {count(rollout.ranks, 'rank')} ({rollout}), {job.rollout.dtype}",
     }
 
 
@@ -129,8 +129,8 @@ def _plan_channel(
     forecast = forecast_channel(channel, store, namespace, link_gbps or JobConfig.model_fields["link_gbps"].default)
     return forecast, {
         "Channel": channel,
-        "Trainer": _count(len(forecast.trainers), "rank"),
-        "Rollout": f"{_count(len(forecast.rollouts), 'rank')} in {_count(len(forecast.traffic), 'replica')}",
+        "Trainer": count(len(forecast.trainers), "rank"),
+        "Rollout": f"{count(len(forecast.rollouts), 'rank')} in {count(len(forecast.traffic), 'replica')}",
     }
 
 
@@ -141,7 +141,3 @@ def _model_name(job: "JobConfig") -> str:
     if not path.is_absolute():
         return job.model
     return path.parent.name if path.name == "config.json" else path.name
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Group
 from rich.table import Table
 
-from weightsync.cli.output import format_bytes, format_seconds
+from weightsync.cli.output import count, format_bytes, format_seconds
 from weightsync.dryrun.forecast import Forecast, Load
 
 # With more ranks than this, a side shows its least, mean and most.
@@ -19,7 +19,7 @@ def render(forecast: Forecast, subject: dict[str, str]) -> Group:
     direction = "sends" if busiest.replica is None else "receives"
     heading = subject | {"Parameters": f"{forecast.parameters:,}"}
     verdict = {
-        "One sync": f"{format_bytes(forecast.bytes_total)} in {forecast.writes:,} writes",
+        "One sync": f"{format_bytes(forecast.bytes_total)} in {count(forecast.writes, 'write')}",
         "Busiest link": f"{_name(busiest)} {direction} {format_bytes(busiest.bytes)}",
         "Bound": f"{format_seconds(forecast.bound_seconds)}, for that link at {forecast.link_gbps:g} Gbit/s",
         "Predicted": f"{format_seconds(forecast.predicted_seconds)} (a prediction, not a measurement)",
