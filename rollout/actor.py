@@ -42,7 +42,8 @@ class Rollout:
         torch.manual_seed(seed)
         # No checkpoint is read: the weights are noise until the first version arrives.
         with torch.device(device):
-            self._model: nn.Module = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+        self._model: nn.Module = model.eval()
         self._receiver = Receiver(self._model, channel, replica=replica, transport=transport)
         self._pauses_s: list[float] = []
 

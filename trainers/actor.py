@@ -32,7 +32,7 @@ class Trainer:
 
     def listen(self) -> group.Address:
         """On rank 0: where the ranks will meet."""
-        self._store = group.host_store(ray.util.get_node_ip_address())
+        self._store = group.host_store(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
         return self._store.host, self._store.port
 
     def start(
@@ -74,6 +74,8 @@ class Trainer:
     def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
         whole = get_model_state_dict(self._model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
         if self._rank == 0:
+            for alias in self._model.all_tied_weights_keys:  # Gathering gave each name its own copy.
+                del whole[alias]
             self._model.save_pretrained(folder, state_dict=whole)
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
@@ -88,5 +90,6 @@ def _load(source: str | PreTrainedConfig) -> PreTrainedModel:
     if isinstance(source, str):
         model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     else:
-        model = AutoModelForCausalLM.from_config(source, dtype=torch.float32)
-    return model.eval()
+        model = AutoModelForCausalLM.from_config(source, dtype=torch.float32)  # type: ignore[no-untyped-call]
+    model.train(False)
+    return model

@@ -6,15 +6,16 @@ import socket
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore  # torch.distributed does not export it to type checkers.
 
 Address = tuple[str, int]
 
 
-def host_store(host: str) -> dist.TCPStore:
+def host_store(host: str) -> TCPStore:
     """A rendezvous store on a free port of `host` alone. Left to itself, a TCPStore listens on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def join(address: Address, *, rank: int, world_size: int, device: str, timeout_s: float) -> None:
@@ -23,6 +24,6 @@ def join(address: Address, *, rank: int, world_size: int, device: str, timeout_s
         # Both libraries would otherwise listen on an address that the network can reach.
         os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     timeout = timedelta(seconds=timeout_s)
-    store = dist.TCPStore(host, port, timeout=timeout)
+    store = TCPStore(host, port, timeout=timeout)
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)

@@ -39,9 +39,9 @@ def run(
         if not as_json:
             print(line, flush=True)
 
-    logging.set_verbosity_error()
+    logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
-        logging.disable_progress_bar()
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     prepared = policy.prepare(config)
     model = prepared.checkpoint or f"a random {prepared.config.model_type}"
     if prepare:

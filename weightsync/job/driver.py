@@ -72,7 +72,7 @@ class Job:
             )
             for rank in range(config.trainer_ranks)
         }
-        self._rollouts = {
+        self._rollouts: dict[str, Any] = {
             f"rollout-{index}": actor(rollout_class).remote(
                 policy.config,
                 channel=channel,

@@ -52,7 +52,7 @@ def _try_building(config: PreTrainedConfig) -> None:
         raise UsageError(f"model: {config.model_type} is not a causal language model, so it cannot generate replies")
     try:
         with torch.device("meta"):
-            AutoModelForCausalLM.from_config(config)
+            AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     except Exception as error:  # Each architecture checks its sizes in its own way.
         raise UsageError(f"model: transformers cannot build this {config.model_type}: {error}") from None
 
