@@ -21,8 +21,8 @@ def applied_adapters(layer: Any) -> list[str]:
     active = [adapter for adapter in layer.active_adapters if adapter not in merged]
     if not active:
         return []
-    tables = [getattr(layer, name, None) for name in layer.adapter_layer_names]
-    tables = [table for table in tables if isinstance(table, nn.ModuleDict | nn.ParameterDict)]
+    attributes = [getattr(layer, name, None) for name in layer.adapter_layer_names]
+    tables = [table for table in attributes if isinstance(table, nn.ModuleDict | nn.ParameterDict)]
     return [adapter for adapter in active if any(adapter in table for table in tables)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 Ints = tuple[int, ...]
@@ -40,7 +41,7 @@ class Held(NamedTuple):
         boxes = [Box(view.unsqueeze(dim), (*offset[:dim], 0, *offset[dim:])) for view, offset in self.boxes]
         return Held((*self.shape[:dim], 1, *self.shape[dim:]), boxes)
 
-    def permute(self, dims: Sequence[int]) -> "Held":
+    def permute(self, dims: list[int]) -> "Held":
         boxes = [Box(view.permute(dims), tuple(offset[dim] for dim in dims)) for view, offset in self.boxes]
         return Held(tuple(self.shape[dim] for dim in dims), boxes)
 
@@ -77,7 +78,7 @@ class Held(NamedTuple):
         for view, offset in self.boxes:
             for start, size in _rectangles(offset[dim], offset[dim] + view.size(dim), width):
                 run = view.narrow(dim, start - offset[dim], prod(size))
-                boxes.append(Box(run.unflatten(dim, size), _put(offset, dim, *divmod(start, width))))
+                boxes.append(Box(torch.unflatten(run, dim, size), _put(offset, dim, *divmod(start, width))))
         return Held(_put(self.shape, dim, rows, width), boxes)
 
 

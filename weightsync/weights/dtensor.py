@@ -1,8 +1,9 @@
 """Which boxes a DTensor's local tensor holds, from its placements alone."""
 
+from collections.abc import Sequence
 from itertools import accumulate, product
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
@@ -37,22 +38,11 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def place(name: str, tensor: "DTensor", local: Tensor) -> Held:
     """The boxes of `local`, which is `tensor`'s local tensor. A rank outside the mesh has none."""
-    shape, mesh = tuple(tensor.shape), tensor.device_mesh
-    coordinate = mesh.get_coordinate()
+    shape, coordinate = tuple(tensor.shape), tensor.device_mesh.get_coordinate()
     if coordinate is None:
         return Held(shape, [])
-
-    cuts: list[list[_Cut]] = [[] for _ in shape]
-    for placement, index, count in zip(tensor.placements, coordinate, mesh.shape, strict=True):
-        if type(placement).__name__ in ("Shard", "_StridedShard"):
-            cuts[placement.dim].append(_Cut(index, count, getattr(placement, "split_factor", 1)))  # type: ignore[attr-defined]
-        elif not placement.is_replicate():
-            raise PlanError(
-                f"{name}: placement {placement!r} does not leave this rank a box of final values; "
-                "redistribute the DTensor to Shard or Replicate placements first"
-            )
+    cuts = _cuts(name, tensor, coordinate)
     runs = [_keep([range(size)], dim_cuts) for size, dim_cuts in zip(shape, cuts, strict=True)]
-
     size = tuple(map(_length, runs))
     if not prod(size) and not local.numel():
         return Held(shape, [Box(local.view(size), (0,) * len(shape))])
@@ -62,6 +52,29 @@ def place(name: str, tensor: "DTensor", local: Tensor) -> Held:
             f"tensor is {list(local.shape)}; split it as torch.chunk does, or give Shards with their offsets"
         )
     return Held(shape, _boxes(local, runs))
+
+
+def _cuts(name: str, tensor: "DTensor", coordinate: Sequence[int]) -> list[list[_Cut]]:
+    """The cuts along each of the tensor's dimensions."""
+    mesh = tensor.device_mesh
+    placements: Sequence[Any] = tensor.placements
+    cuts: list[list[_Cut]] = [[] for _ in tensor.shape]
+    for mesh_dim, (placement, rank) in enumerate(zip(placements, coordinate, strict=True)):
+        if placement.is_replicate():
+            continue
+        if type(placement).__name__ not in ("Shard", "_StridedShard"):
+            raise PlanError(
+                f"{name}: placement {placement!r} does not leave this rank a box of final values; "
+                "redistribute the DTensor to Shard or Replicate placements first"
+            )
+        # torch deals chunks by group rank in collectives and by coordinate elsewhere, and does not record which.
+        if rank != (group_rank := mesh.get_local_rank(mesh_dim)):
+            raise PlanError(
+                f"{name}: this rank is number {rank} along mesh dimension {mesh_dim} but number {group_rank} in that "
+                "dimension's process group, so its chunk could be either; list the mesh's ranks in ascending order"
+            )
+        cuts[placement.dim].append(_Cut(rank, mesh.size(mesh_dim), getattr(placement, "split_factor", 1)))
+    return cuts
 
 
 def _keep(runs: Runs, cuts: list[_Cut]) -> Runs:

@@ -67,7 +67,8 @@ def _mapping_tensors(mapping: Mapping[str, Tensor]) -> list[tuple[str, Held]]:
 
 
 def _hold_all(tensors: dict[str, Tensor]) -> dict[str, Held]:
-    held, faults = {}, []
+    held = {}
+    faults: list[str] = []
     for name, tensor in tensors.items():
         try:
             held[name] = _hold(name, tensor)
@@ -100,7 +101,7 @@ def _same_memory(left: Held, right: Held) -> bool:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Collections that free nothing took 40% of the time to list Kimi K2's 70,000 shards."""
+    """Collections that free nothing cost a quarter of the time to list Kimi K2's 70,000 shards."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from weightsync.weights.boxes import Held, concatenate
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 
 
 class Traced(Tensor):
@@ -56,7 +57,7 @@ def trace(held: Held, dtype: torch.dtype, sources: frozenset[str]) -> Traced:
 
 def _new(shape: Sequence[int], dtype: torch.dtype, held: Held | None, sources: frozenset[str]) -> Traced:
     # It claims to be contiguous, so `contiguous()` does nothing and every `reshape()` arrives here as a view.
-    traced: Traced = Tensor._make_wrapper_subclass(Traced, shape, dtype=dtype, device="cpu")
+    traced: Traced = Tensor._make_wrapper_subclass(Traced, shape, dtype=dtype, device=_CPU)
     traced.held, traced.sources = held, sources
     return traced
 

@@ -4,7 +4,7 @@ Whatever runs per tensor in `Watch.changed` is `map` over a C function: a Python
 """
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import repeat
 from operator import attrgetter, eq, getitem
 from typing import Any
@@ -29,7 +29,7 @@ class Watch:
         self._weights = weights if isinstance(weights, nn.Module | Mapping) else given_shards(weights)
         self._index: _ModuleIndex | None = None
         self._structure: list[object] | None = None
-        self._layouts: list[list[object]] = []
+        self._layouts: list[object] = []
 
     def shards(self) -> list[Shard]:
         """The current shards. From now on, `changed` compares with these."""
@@ -37,7 +37,7 @@ class Watch:
         if isinstance(self._weights, nn.Module):
             self._index = _ModuleIndex(self._weights)
         self._structure, tensors = self._look()
-        self._layouts = [list(map(read, tensors)) for read in _LAYOUT]
+        self._layouts = list(_layouts(tensors))
         return current
 
     def changed(self) -> bool:
@@ -46,10 +46,8 @@ class Watch:
             return True
         try:
             structure, tensors = self._look()
-            # Each value is compared and dropped. Lists of shapes would set off the garbage collector.
-            return structure != self._structure or not all(
-                all(map(eq, map(read, tensors), seen)) for read, seen in zip(_LAYOUT, self._layouts, strict=True)
-            )
+            # Each layout is compared and dropped. A list of them would set off the garbage collector.
+            return structure != self._structure or not all(map(eq, _layouts(tensors), self._layouts))
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return True  # Something is missing, or no plain tensor. `shards()` will say what.
 
@@ -115,3 +113,7 @@ class _ModuleIndex:
 def _local(tensors: list[Tensor]) -> list[Tensor]:
     """`dtensor.local_tensor` of each."""
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def _layouts(tensors: list[Tensor]) -> Iterator[object]:
+    return zip(*(map(read, tensors) for read in _LAYOUT), strict=False)
