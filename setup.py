@@ -27,7 +27,9 @@ def extension(name: str, *patterns: str) -> Extension:
 
 
 EXTENSIONS = [
+    extension("engine", "*.c"),
     extension("kernels", "kernels*.c"),
+    extension("mapping"),
 ]
 
 setup(

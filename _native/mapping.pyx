@@ -1,0 +1,87 @@
+"""Mappings of shared memory whose pages can trade places."""
+
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.errno cimport errno
+from libc.stdint cimport uintptr_t
+
+import os
+
+
+cdef extern from "<sys/mman.h>" nogil:
+    """
+    #ifndef MREMAP_DONTUNMAP
+    #define MREMAP_DONTUNMAP 4
+    #endif
+    """
+    enum:
+        PROT_NONE, PROT_READ, PROT_WRITE, MAP_SHARED, MAP_PRIVATE, MAP_ANONYMOUS, MAP_NORESERVE, MAP_FIXED
+        MAP_POPULATE, MREMAP_MAYMOVE, MREMAP_FIXED, MREMAP_DONTUNMAP
+    void *MAP_FAILED
+    void *mmap(void *address, size_t nbytes, int protection, int flags, int fd, long offset)
+    void *mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, ...)
+    int munmap(void *address, size_t nbytes)
+
+
+# The kernel moves whole page tables, not single pages, between ranges that are aligned to this.
+cdef size_t TABLE_BYTES = 2 << 20
+
+
+cdef int fail() except -1:
+    raise OSError(errno, os.strerror(errno))
+
+
+cdef bint move(char *source, char *target, size_t nbytes) noexcept nogil:
+    # DONTUNMAP leaves no hole at `source` for another thread's mmap to land in.
+    return mremap(source, nbytes, nbytes, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, target) != MAP_FAILED
+
+
+cdef class Mapping:
+    cdef char *reserved
+    cdef size_t reserved_bytes
+    cdef char *start
+    cdef size_t span_bytes
+    cdef readonly size_t nbytes
+
+    def __cinit__(self, int fd, size_t nbytes):
+        cdef void *result
+        self.nbytes = nbytes
+        self.span_bytes = (nbytes // TABLE_BYTES + 1) * TABLE_BYTES
+        # Room to align the mapping, and as much again behind it, where `exchange` parks its pages.
+        self.reserved_bytes = 2 * self.span_bytes + TABLE_BYTES
+        result = mmap(NULL, self.reserved_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+        if result == MAP_FAILED:
+            fail()
+        self.reserved = <char *>result
+        self.start = self.reserved + (-<uintptr_t>result) % TABLE_BYTES
+        with nogil:
+            result = mmap(
+                self.start, self.span_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, fd, 0
+            )
+        if result == MAP_FAILED:
+            fail()
+
+    def __dealloc__(self):
+        if self.reserved:
+            with nogil:
+                munmap(self.reserved, self.reserved_bytes)
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.start, self.nbytes, 0, flags)
+
+    @property
+    def pointer(self):
+        return <uintptr_t>self.start
+
+    def exchange(self, Mapping other not None):
+        cdef char *parked = self.start + self.span_bytes
+        cdef size_t nbytes = self.span_bytes
+        if other.nbytes != self.nbytes:
+            raise ValueError(f"cannot exchange mappings of {self.nbytes} and {other.nbytes} bytes")
+        if not (
+            move(self.start, parked, nbytes)
+            and move(other.start, self.start, nbytes)
+            and move(parked, other.start, nbytes)
+        ):
+            fail()
+        # The parking place still maps the file, and would keep it alive.
+        mmap(parked, nbytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0)

@@ -1,0 +1,57 @@
+"""What the system allows, and what to do when it is not enough."""
+
+import errno
+import os
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def explain(code: int) -> str:
+    """An errno in words, with the remedy where there is one."""
+    match code:
+        case errno.EMFILE:
+            return (
+                f"this process has used all its {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} file descriptors, "
+                "and needs up to four for each rank that it exchanges weights with; raise `ulimit -n`"
+            )
+        case errno.ECONNRESET | errno.ECONNREFUSED | errno.EPIPE | errno.ENOTCONN:
+            return "the peer has closed it or died"
+        case errno.ECANCELED:
+            return "it was closed here"
+        case errno.EFAULT:
+            return "a write left its region"
+        case _:
+            return os.strerror(code)
+
+
+def available_memory(root: Path = Path("/")) -> tuple[int, str]:
+    """How many more bytes this process can have, and what sets that limit."""
+    host = _fields(root / "proc/meminfo")
+    return min(((host["MemAvailable:"] + host["SwapFree:"]) << 10, "the host's free memory"), *_cgroups(root))
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+
+
+def _cgroups(root: Path) -> Iterator[tuple[int, str]]:
+    """The room left in each control group above this process. Cached files count as room."""
+    yield 1 << 62, "nothing"
+    for _, controllers, path in (line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()):
+        if controllers not in _CGROUP_FILES:
+            continue
+        limit_file, used_file, cached = _CGROUP_FILES[controllers]
+        group = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)):
+            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdigit():
+                stat = _fields(folder / "memory.stat")
+                room = int(limit) - int((folder / used_file).read_text()) + sum(stat[key] for key in cached)
+                yield room, f"the container's memory limit of {int(limit) / 2**20:,.0f} MiB"
+
+
+# By the controllers that /proc/self/cgroup names: none in version 2, `memory` in version 1.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+}
