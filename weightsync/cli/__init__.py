@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import typer
 
+from weightsync.cli.bench import bench
 from weightsync.cli.plan import plan
 from weightsync.cli.run import run
 from weightsync.errors import UsageError, WeightSyncError
@@ -24,6 +25,7 @@ def _describe() -> None:
 
 app.command()(run)
 app.command()(plan)
+app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}
 

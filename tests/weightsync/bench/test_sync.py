@@ -1,0 +1,91 @@
+"""The benchmark at a few MiB. It checks every round's bytes itself, and these tests judge no time."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from weightsync.bench.crew import BenchError, Crew
+from weightsync.bench.methods import METHODS, why_missing
+from weightsync.bench.rank import Rank, Trial
+from weightsync.bench.targets import judge
+from weightsync.bench.timing import Timing, play_round
+from weightsync.bench.workload import llama
+from weightsync.cli import main
+
+
+def bench(*args):
+    command = [sys.executable, "-m", "weightsync", "bench", "sync", "--size-mib=4", "--rounds=1", *args]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_every_method_delivers(loopback_only):
+    report = json.loads(bench("--parts=methods", "--json"))
+
+    assert report.keys() == {"nbytes", "times", "footprints", "targets", "skipped"}
+    assert report["times"].keys() == METHODS.keys() - report["skipped"].keys()
+    assert report["skipped"].keys() <= {"tcp", "nixl", "nixl-tcp"}
+    assert not (report["skipped"] and os.environ.get("WEIGHTSYNC_TEST_STRICT")), report["skipped"]
+    for times in report["times"].values():
+        assert times.keys() == {"nbytes", "tensors", "best_seconds", "median_seconds", "rounds_seconds"}
+        assert (times["nbytes"], len(times["rounds_seconds"])) == (report["nbytes"], 1)
+    assert {tuple(target) for target in report["targets"]} == {("name", "measured", "relation", "bound", "met")}
+
+
+def test_small_tensors_and_the_footprint_are_measured():
+    report = json.loads(bench("--methods=shm", "--parts=tensors,footprint", "--size-mib=32", "--json"))
+
+    assert {name: times["tensors"] for name, times in report["times"].items()} == {"shm-100": 100, "shm-20000": 20_000}
+    used = report["footprints"]["shm"]
+    assert used.keys() == {"sender_extra_bytes", "receiver_extra_bytes", "sender_idle_share", "receiver_idle_share"}
+    # Both sides map the spare buffer, and it is charged to the receiver alone.
+    assert used["receiver_extra_bytes"] >= report["nbytes"] / 2 > used["sender_extra_bytes"]
+
+
+def test_the_table_has_each_method_and_then_each_target(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "sync", "--size-mib=1", "--rounds=1", "--methods=shm, memcpy", "--parts=methods"])
+    assert stop.value.code == 0
+    labels = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines()[1:] if line.strip()]
+    assert labels == ["Method", "memcpy, two threads", "weightsync, shm", "Target", "shm: time, over memcpy's"]
+
+
+def skip_the_transfer(rank):
+    rank._ends["sockets"].run = lambda: None
+
+
+def test_a_method_that_moves_nothing_fails():
+    trial = Trial("sockets", METHODS["sockets"], llama(1 << 20))
+    with Crew() as crew:
+        crew.call(Rank.allocate, trial.workload)
+        crew.call(Rank.open, trial)
+        play_round(crew, trial)
+        crew.call(skip_the_transfer)
+        with pytest.raises(BenchError, match=r"plain sockets: 108 tensors are wrong on rollout \d"):
+            play_round(crew, trial)
+
+
+def test_targets_compare_best_times():
+    timings = {"memcpy": Timing((0.09, 0.05)), "shm": Timing((0.06, 0.2)), "nixl": Timing((0.09, 0.3))}
+    targets = [(target.name, target.measured, target.met) for target in judge(timings, {}, 1)]
+    assert targets == [
+        ("shm: time, over memcpy's", pytest.approx(1.2), True),
+        ("shm: speed, over NIXL's", pytest.approx(1.5), False),
+    ]
+
+
+def test_a_missing_library_comes_with_its_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    assert "pip install --no-deps nixl-cu12" in why_missing("nixl-tcp")
+
+
+@pytest.mark.parametrize("flag", ["--methods=shm,nccl", "--methods=", "--parts=speed", "--size-mib=0", "--rounds=0"])
+def test_bad_flags_are_refused(flag, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", "sync", flag])
+    assert stop.value.code == 2
+    assert flag.partition("=")[0] in capsys.readouterr().err

@@ -1,0 +1,42 @@
+"""The ways to move weights that `weightsync bench sync` compares. See `weightsync.bench.end` for what each defines."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from weightsync.engine import Engine
+from weightsync.errors import TransportError
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    label: str
+    module: str
+    transport: str = ""
+    """For a module that has several."""
+
+
+METHODS = {
+    "memcpy": Method("memcpy, two threads", "memcpy"),
+    "shm": Method("weightsync, shm", "ours", "shm"),
+    "flip": Method("weightsync, the flip alone", "flip", "shm"),
+    "nixl": Method("NIXL, one host", "nixl", "all"),
+    "ray": Method("Ray's object store", "object_store"),
+    "gloo": Method("gloo, gather and broadcast", "gloo"),
+    "sockets": Method("plain sockets", "sockets"),
+    "tcp": Method("weightsync, tcp", "ours", "tcp"),
+    "nixl-tcp": Method("NIXL, TCP", "nixl", "tcp"),
+}
+
+
+def why_missing(name: str) -> str | None:
+    """What keeps this method from running here, with the remedy."""
+    if name == "ray" and not find_spec("ray"):
+        return "Ray is not installed: pip install ray"
+    if name in ("nixl", "nixl-tcp") and not find_spec("nixl_cu12"):
+        return "NIXL is not installed: pip install --no-deps nixl-cu12==1.5.2"
+    if name == "tcp":
+        try:
+            Engine("tcp", host="127.0.0.1").close()
+        except TransportError as error:
+            return str(error)
+    return None

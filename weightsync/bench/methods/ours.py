@@ -1,0 +1,47 @@
+"""weightsync, through its public interface."""
+
+import weightsync as ws
+from weightsync.bench.end import End, Seat
+from weightsync.bench.workload import RANKS, Tensors
+
+
+class Trainer(End):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self.sender = ws.Sender(
+            _shards(seat, self.tensors), rank=seat.rank, world_size=RANKS, store=seat.store, transport=seat.transport
+        )
+
+    def run(self) -> None:
+        self.sender.sync()
+
+    def close(self) -> None:
+        self.sender.close()
+
+
+class Rollout(End):
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self.tensors = seat.workload.allocate("rollout", seat.rank)  # Its own, since a flip takes the storages over.
+        self.receiver = ws.Receiver(
+            _shards(seat, self.tensors),
+            replica="replica",
+            rank=seat.rank,
+            world_size=RANKS,
+            store=seat.store,
+            transport=seat.transport,
+            mode="flip",
+        )
+
+    def run(self) -> None:
+        self.receiver.swap(min_version=self.receiver.version + 1)
+
+    def close(self) -> None:
+        self.receiver.close()
+
+
+def _shards(seat: Seat, tensors: Tensors) -> list[ws.Shard]:
+    return [
+        ws.Shard(weight.name, tensors[weight.name], weight.shape, [c.start for c in weight.box(seat.side, seat.rank)])
+        for weight in seat.workload.weights
+    ]

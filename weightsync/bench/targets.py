@@ -1,0 +1,50 @@
+"""The figures that weightsync aims for, against those measured."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from weightsync.bench.footprint import Footprint
+from weightsync.bench.timing import Timing
+from weightsync.bench.workload import FEW, MANY, RANKS
+
+Relation = Literal["at most", "at least"]
+
+_RATIOS: list[tuple[str, str, str, Relation, float]] = [
+    ("shm: time, over memcpy's", "shm", "memcpy", "at most", 1.25),
+    ("shm: speed, over NIXL's", "nixl", "shm", "at least", 1.8),
+    ("shm: speed, over Ray's object store's", "ray", "shm", "at least", 2.5),
+    ("shm: speed, over gloo's", "gloo", "shm", "at least", 10),
+    ("tcp: speed, over plain sockets'", "sockets", "tcp", "at least", 0.85),
+    ("tcp: speed, over NIXL's on TCP", "nixl-tcp", "tcp", "at least", 1),
+    ("flip: pause, over memcpy's time", "flip", "memcpy", "at most", 0.05),
+    (f"shm: time for {MANY:,} tensors, over {FEW}'s", f"shm-{MANY}", f"shm-{FEW}", "at most", 2),
+    (f"tcp: time for {MANY:,} tensors, over {FEW}'s", f"tcp-{MANY}", f"tcp-{FEW}", "at most", 2),
+]
+"""A target's name, the trials whose best times give its numerator and its denominator, and its bound."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    name: str
+    measured: float
+    relation: Relation
+    bound: float
+
+    @property
+    def met(self) -> bool:
+        return self.measured <= self.bound if self.relation == "at most" else self.measured >= self.bound
+
+
+def judge(timings: Mapping[str, Timing], footprints: Mapping[str, Footprint], nbytes: int) -> Iterator[Target]:
+    """Every target whose figures were measured."""
+    for name, numerator, denominator, relation, bound in _RATIOS:
+        if numerator in timings and denominator in timings:
+            yield Target(name, timings[numerator].best_seconds / timings[denominator].best_seconds, relation, bound)
+    for transport, used in footprints.items():
+        copies = used.receiver_extra_bytes / (nbytes / RANKS)
+        yield Target(f"{transport}: sender's extra memory, MiB", used.sender_extra_bytes / 2**20, "at most", 256)
+        # One copy, and a tenth more for the ring and the bookkeeping.
+        yield Target(f"{transport}: receiver's extra memory, copies", copies, "at most", 1.1)
+        yield Target(f"{transport}: idle sender, % of a core", 100 * used.sender_idle_share, "at most", 1)
+        yield Target(f"{transport}: idle receiver, % of a core", 100 * used.receiver_idle_share, "at most", 1)
