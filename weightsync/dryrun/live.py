@@ -17,8 +17,6 @@ def forecast_channel(channel: str, store: str | None, namespace: str | None, lin
     """Looks in the store at "host:port", or else in a namespace of the running Ray cluster."""
     with _ray_cluster(namespace) if store is None else nullcontext():
         trainers, replicas = live_manifests(store, channel)
-    if not replicas:
-        raise WeightSyncError(f"channel {channel!r} has no replica yet, so there is nothing to plan; start a Receiver")
     sources = Sources(trainers)
     # A manifest does not tell parameters from buffers, so both count. Tied tensors count once.
     parameters = int(sources.elements_held[np.unique(sources.families)].sum())
