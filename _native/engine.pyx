@@ -51,6 +51,8 @@ cdef extern from "port.h" nogil:
     bint ws_copy_check(const ws_copy *, int64_t *src_span, int64_t *dst_span)
     int64_t ws_copy_elements(const ws_copy *)
 
+    int64_t ws_link_steps(ws_link *)
+
     ws_hub *ws_hub_new()
     void ws_hub_free(ws_hub *)
     ws_event *ws_hub_take(ws_hub *)
@@ -197,6 +199,10 @@ cdef class Link:
         self.link.address.nbytes = len(address)
         memcpy(self.link.address.bytes, <const char *>address, len(address))
         ws_port_connect(port.port, &self.link)
+
+    @property
+    def steps(self):
+        return ws_link_steps(&self.link)
 
     def send(self, uint64_t ticket, bytes message not None):
         ws_port_submit(self.port.port, &self.link, ws_op_message(ticket, message, len(message)))

@@ -7,5 +7,8 @@ class Mapping:
     def nbytes(self) -> int: ...
     @property
     def pointer(self) -> int: ...
+    @property
+    def exchanges(self) -> int:
+        """How many calls of its `exchange` have taken effect."""
     def exchange(self, other: Mapping) -> None:
         """Each keeps its address and gets the other's pages. Needs Linux 5.13."""

@@ -41,6 +41,7 @@ cdef class Mapping:
     cdef char *start
     cdef size_t span_bytes
     cdef readonly size_t nbytes
+    cdef readonly size_t exchanges
 
     def __cinit__(self, int fd, size_t nbytes):
         cdef void *result
@@ -83,5 +84,6 @@ cdef class Mapping:
             and move(parked, other.start, nbytes)
         ):
             fail()
+        self.exchanges += 1
         # The parking place still maps the file, and would keep it alive.
         mmap(parked, nbytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0)

@@ -62,6 +62,7 @@ static void release(ws_piece *piece) {
 void ws_piece_done(ws_piece *piece) {
     piece->op->in_flight--;
     piece->link->in_flight--;
+    ws_link_step(piece->link);
     release(piece);
 }
 
@@ -133,6 +134,7 @@ static int64_t take_turn(ws_port *port, ws_link *link) {
         if (!op || !link->ready) return NEVER;
         if (link->mapped && op->copy != op->end) {
             ws_op_store(op, link->mapped);
+            ws_link_step(link);
             return 0;
         }
         if (!(link->unposted = next_piece(port, link, op))) return link->error ? 0 : NEVER;

@@ -66,6 +66,7 @@ struct ws_link {
     char *mapped; /* the region, where stores reach it */
     int error;   /* nonzero breaks the link */
     void *state;
+    int64_t steps; /* see ws_link_step */
 
     /* The port's own. */
     ws_link *next;
@@ -102,6 +103,10 @@ typedef struct {
 } ws_transport;
 
 extern const ws_transport ws_shm, ws_tcp;
+
+/* Notes that the link got somewhere. Other threads read this, to tell slow from stalled. */
+static inline void ws_link_step(ws_link *link) { __atomic_store_n(&link->steps, link->steps + 1, __ATOMIC_RELAXED); }
+static inline int64_t ws_link_steps(ws_link *link) { return __atomic_load_n(&link->steps, __ATOMIC_RELAXED); }
 
 /* The piece has reached the peer's memory. */
 void ws_piece_done(ws_piece *piece);

@@ -273,6 +273,7 @@ static void warm(shm *s, end *e) {
     int64_t left = e->memory_bytes - e->warm_bytes, nbytes = left < WARM_BYTES ? left : WARM_BYTES;
     madvise(e->memory + e->warm_bytes, nbytes, MADV_POPULATE_READ);
     e->warm_bytes += nbytes;
+    ws_link_step(e->link);
     e->link->ready = !is_warming(e);
     s->num_warming -= e->link->ready;
 }

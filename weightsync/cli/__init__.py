@@ -13,6 +13,7 @@ import typer
 from weightsync.cli.bench import bench
 from weightsync.cli.plan import plan
 from weightsync.cli.run import run
+from weightsync.cli.serve import serve
 from weightsync.errors import UsageError, WeightSyncError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,6 +26,7 @@ def _describe() -> None:
 
 app.command()(run)
 app.command()(plan)
+app.command()(serve)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}

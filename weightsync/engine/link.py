@@ -35,6 +35,12 @@ class Link:
             engine._ports[transport], address, target.key, target.nbytes, target.direct, ticket
         )
 
+    @property
+    def steps(self) -> int:
+        """Grows, at least once a MiB, while the link makes progress. It tells a slow link from a stalled one."""
+        link = self._native
+        return link.steps if link else 0
+
     def send(self, message: bytes) -> Future[None]:
         """Sends a message to the `on_message` of the engine that owns the region."""
         if len(message) > native.MAX_MESSAGE_BYTES:

@@ -1,6 +1,7 @@
 """The kinds of memory that a region can be."""
 
 import fcntl
+import mmap
 import os
 import weakref
 from dataclasses import dataclass
@@ -37,6 +38,11 @@ class SharedMemory:
     def map(self) -> Mapping:
         """One more mapping. `self.mapping` is the one that transports use, and must not be exchanged."""
         return Mapping(self.fd, self.nbytes)
+
+    def discard(self) -> None:
+        """Returns the pages to the system now, even if a frozen writer still maps them."""
+        with mmap.mmap(self.fd, self.nbytes) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 def _shortage(nbytes: int, cause: str) -> str:

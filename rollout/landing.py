@@ -1,0 +1,52 @@
+"""Where versions land: the spare buffer, as a region of the engine."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from weightsync.channel.station import FAREWELL_S, Station
+from weightsync.channel.worker import Worker
+from weightsync.engine import Descriptor, Region
+from weightsync.protocol.messages import Failure, Offer, immediate
+from weightsync.rollout.modes import Buffers
+
+
+class Landing:
+    """The protocol's `Spare`."""
+
+    def __init__(self, station: Station, buffers: Buffers) -> None:
+        self._station, self._buffers = station, buffers
+        self._regions: dict[int, Region] = {id(each): station.engine.register(each) for each in buffers.memories}
+        self._allocator = Worker("allocator")
+        self._swapping = threading.Lock()
+
+    def open(self, offer: Offer, count: int, landed: Callable[[Failure | None], None]) -> Descriptor:
+        self._report(self._station.engine.counter.expect(immediate(offer.version), count), landed)
+        return self._regions[id(self._buffers.memories[0])].descriptor
+
+    def fence(self, version: int, replaced: Callable[[Failure | None], None]) -> None:
+        engine = self._station.engine
+        if region := self._regions.pop(id(self._buffers.memories[0]), None):
+            region.close()
+        engine.counter.forget(immediate(version))
+
+        def replace() -> None:
+            self._buffers.drop_spare()
+            self._buffers.make_spare()
+            self._regions[id(self._buffers.memories[0])] = engine.register(self._buffers.memories[0])
+
+        self._report(self._allocator.submit(replace), replaced)
+
+    def swap(self, version: int) -> None:
+        with self._swapping:
+            self._station.check_open()
+            self._buffers.swap(version)
+
+    def close(self) -> None:
+        """After the station."""
+        self._allocator.stop(FAREWELL_S)
+        with self._swapping:
+            self._buffers.drop_spare()
+
+    def _report(self, future: Future[None], done: Callable[[Failure | None], None]) -> None:
+        self._station.when_done(future, lambda _: done(Failure.of(error) if (error := future.exception()) else None))

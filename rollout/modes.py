@@ -1,0 +1,214 @@
+"""The three ways in which a whole version becomes the weights."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from weightsync._native import copies as records
+from weightsync._native import kernels
+from weightsync._native.mapping import Mapping
+from weightsync.engine import Segments, SharedMemory
+from weightsync.errors import PlanError
+from weightsync.layout import Layout, Segment
+from weightsync.manifest import Manifest
+from weightsync.shard import Shard
+
+Mode = Literal["auto", "flip", "copy", "inplace"]
+
+
+class Buffers(ABC):
+    """A rollout rank's memory."""
+
+    mode: Mode
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.places: list[object] = []
+
+    @property
+    @abstractmethod
+    def memories(self) -> Sequence[SharedMemory | Segments]:
+        """All that trainers may be told to write. The first is the spare: the next version goes there."""
+
+    @abstractmethod
+    def swap(self, version: int) -> None:
+        """Makes the spare's contents the weights. If it is interrupted, calling it again finishes it."""
+
+    @abstractmethod
+    def drop_spare(self) -> None:
+        """Gives the spare up for good, since a writer that was frozen may yet store into it."""
+
+    @abstractmethod
+    def make_spare(self) -> None: ...
+
+    def follow(self, shards: Sequence[Shard]) -> None:
+        """Takes in that the same boxes may now lie elsewhere, or raises `PlanError`."""
+        pairs = zip(shards, _places(shards), self.places, strict=True)
+        if moved := [shard.name for shard, now, then in pairs if now != then]:
+            remedy = f'mode="{self.mode}" cannot follow it; make a new Receiver, or use mode="copy"'
+            raise PlanError([f"{name}: it has been given other memory, and {remedy}" for name in moved])
+
+
+class Flip(Buffers):
+    """The weights' storages live in one of two shared memories. A swap maps the other under the same addresses."""
+
+    mode = "flip"
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.manifest)
+        self._memories = {0: _allocate(self.manifest)}
+        self._weights = self._memories[0].map()
+        self._swapping = 0, 0
+        for segment in layout.segments:
+            _move(segment, self._weights)
+        self.places = _places(layout.shards)
+        addresses, nbytes = layout.gaps()
+        self._gaps = records.contiguous(addresses, addresses, nbytes)
+        self.make_spare()
+
+    @property
+    def memories(self) -> Sequence[SharedMemory]:
+        live = self._weights.exchanges % 2
+        return self._memories[1 - live], self._memories[live]
+
+    def swap(self, version: int) -> None:
+        if self._swapping[0] != version:
+            self._swapping = version, self._weights.exchanges
+        if self._swapping[1] != self._weights.exchanges:
+            return
+        if len(self._gaps):  # Bytes that no trainer writes must stay as the user last left them.
+            kernels.run(self._gaps, self._weights.pointer, self._parked.pointer)
+        self._weights.exchange(self._parked)
+
+    def drop_spare(self) -> None:
+        self.memories[0].discard()
+
+    def make_spare(self) -> None:
+        spare = self._memories[1 - self._weights.exchanges % 2] = _allocate(self.manifest)
+        self._parked = spare.map()
+
+
+class Copy(Buffers):
+    """Versions land, packed, in shared memory. A swap copies them to the weights, wherever those are by then."""
+
+    mode = "copy"
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        super().__init__(Layout.packed(shards).manifest)
+        self.follow(shards)
+        self.make_spare()
+
+    @property
+    def memories(self) -> Sequence[SharedMemory]:
+        return (self._spare,)
+
+    def swap(self, version: int) -> None:
+        mapping = self._spare.mapping
+        if self._unpacking is not None:
+            kernels.run(self._unpacking, src_base=mapping.pointer)
+        for address, tensor in self._on_devices:
+            packed = torch.frombuffer(mapping, dtype=tensor.dtype, count=tensor.numel(), offset=address)
+            tensor.copy_(packed.view(tensor.shape))
+
+    def drop_spare(self) -> None:
+        self._spare.discard()
+
+    def make_spare(self) -> None:
+        self._spare = _allocate(self.manifest)
+
+    def follow(self, shards: Sequence[Shard]) -> None:
+        rows = self.manifest.distinct.tolist()
+        on_host = all(shards[row].tensor.is_cpu for row in rows)
+        self._unpacking = Layout(tuple(shards), self.manifest).unpacking() if on_host else None
+        self._on_devices = [] if on_host else [(int(self.manifest.addresses[row]), shards[row].tensor) for row in rows]
+
+
+class InPlace(Buffers):
+    """Versions land in the weights. Only this process stores there, so closing the region is fence enough."""
+
+    mode = "inplace"
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.manifest)
+        self.places = _places(layout.shards)
+        rows = [(each.address, each.nbytes, each.storage.data_ptr() + each.start) for each in layout.segments]
+        offsets, nbytes, pointers = np.array(rows, np.int64).reshape(-1, 3).T
+        self._segments = Segments(offsets, nbytes, pointers, owner=layout.segments)
+
+    @property
+    def memories(self) -> Sequence[Segments]:
+        return (self._segments,)
+
+    def swap(self, version: int) -> None: ...
+    def drop_spare(self) -> None: ...
+    def make_spare(self) -> None: ...
+
+
+def make_buffers(shards: Sequence[Shard], mode: Mode) -> Buffers:
+    if mode not in ("auto", "flip", "copy", "inplace"):
+        raise ValueError(f'mode must be "auto", "flip", "copy" or "inplace", not {mode!r}')
+    if mode == "copy":
+        return Copy(shards)
+    off_host = next((shard for shard in shards if not shard.tensor.is_cpu), None)
+    obstacle = off_host and f"{off_host.name} is on {off_host.tensor.device}, and it needs weights on the CPU"
+    layout = Layout.mirrored(shards, whole=mode != "inplace")
+    if mode != "inplace":
+        obstacle = obstacle or _obstacle_to_flip(layout)
+    if mode == "auto":
+        is_ours = not obstacle and _are_torchs_alone([segment.storage for segment in layout.segments])
+        return Flip(layout) if is_ours and not len(layout.gaps()[0]) else Copy(shards)
+    if obstacle:
+        raise PlanError(f'mode="{mode}" cannot work: {obstacle}; use mode="copy"')
+    return Flip(layout) if mode == "flip" else InPlace(layout)
+
+
+def _obstacle_to_flip(layout: Layout) -> str | None:
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+        return f"torch {torch.__version__} cannot move a storage"
+    if any(segment.storage.is_shared() for segment in layout.segments):
+        return "some weights are shared with other processes, which would lose sight of them"
+    return None if _kernel_can_remap() else "this kernel cannot exchange shared pages, which takes Linux 5.13"
+
+
+def _are_torchs_alone(storages: Sequence[torch.UntypedStorage]) -> bool:
+    """Whether moving them would cut no tie, such as one to a numpy array.
+
+    Storages that borrow or lend memory cannot be resized. Among those, the ones that a loader left in its private
+    mapping of a checkpoint file are tied to nothing.
+    """
+    borrowed = np.array([storage.data_ptr() for storage in storages if not storage.resizable()], np.uint64)
+    for line in Path("/proc/self/maps").read_bytes().splitlines() if len(borrowed) else ():
+        span, permissions, _, _, inode, *_ = line.split()
+        if permissions.endswith(b"p") and int(inode):
+            start, end = (int(edge, 16) for edge in span.split(b"-"))
+            borrowed = borrowed[(borrowed < start) | (borrowed >= end)]
+    return not len(borrowed)
+
+
+@functools.cache
+def _kernel_can_remap() -> bool:
+    try:
+        SharedMemory(1).mapping.exchange(SharedMemory(1).mapping)
+    except OSError:
+        return False
+    return True
+
+
+def _move(segment: Segment, mapping: Mapping) -> None:
+    """Moves a storage, and with it all its views. It keeps the mapping alive, and its old memory is freed."""
+    home = torch.frombuffer(mapping, dtype=torch.uint8, count=segment.nbytes, offset=segment.address).untyped_storage()
+    home.copy_(segment.storage)
+    segment.storage._swap_data_ptr_(home)  # type: ignore[attr-defined]
+
+
+def _allocate(manifest: Manifest) -> SharedMemory:
+    return SharedMemory(max(manifest.nbytes, 1))
+
+
+def _places(shards: Sequence[Shard]) -> list[object]:
+    return [(shard.tensor.data_ptr(), shard.tensor.stride()) for shard in shards]

@@ -1,0 +1,48 @@
+"""What only the trainers' rank 0 does: it keeps the roster up, numbers the versions and proves the plans."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from weightsync.channel.rendezvous import Listing
+from weightsync.channel.station import Station
+from weightsync.protocol.messages import Failure
+from weightsync.protocol.roster import Roster
+from weightsync.protocol.trainer_lead import TrainerLead
+from weightsync.trainers.routes import Routes
+
+
+class Scout:
+    """The protocol's `Scout`, and the owner of the lead that it serves."""
+
+    def __init__(self, station: Station, listing: Listing, routes: Routes, min_replicas: int) -> None:
+        self._station, self._listing, self._routes = station, listing, routes
+        self.lead = TrainerLead(
+            station.node, listing.group.mailboxes, self, epoch=listing.entry.epoch, min_replicas=min_replicas
+        )
+        station.keep_up(self._keep_up, is_urgent=lambda: self.lead.needs_replicas)
+
+    def reserve(self, above: int, done: Callable[[Roster | None], None]) -> None:
+        station, epoch = self._station, self._listing.entry.epoch
+
+        def reserve() -> None:
+            station.as_input(done)(self._listing.keep_up(station.directory, lambda each: each.reserving(epoch, above)))
+
+        station.store_worker.submit(reserve)
+
+    def prove(self, replica: int, done: Callable[[tuple[int, ...] | Failure], None]) -> None:
+        def proven(proof: Future[tuple[int, ...]]) -> None:
+            error = proof.exception()
+            done(Failure.of(error) if error else proof.result())
+
+        self._station.when_done(self._routes.planner.submit(lambda: self._routes.prove(replica)), proven)
+
+    def _keep_up(self) -> None:
+        station = self._station
+        with station.lock:
+            if self.lead.failure:
+                return
+            gone, highest = self.lead.long_gone(), self.lead.highest
+        if roster := self._listing.keep_up(station.directory, lambda each: each.without(gone).knowing(0, highest)):
+            station.as_input(self.lead.update)(roster)
+            for key in gone:
+                station.directory.delete(f"group/{key}")

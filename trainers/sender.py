@@ -1,0 +1,229 @@
+"""The sending side of a channel."""
+
+import logging
+import operator
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import torch.distributed as dist
+
+from weightsync.channel.station import FAREWELL_S, Station, close_when_dropped
+from weightsync.channel.store import StoreDown, StoreLike
+from weightsync.channel.worker import Worker
+from weightsync.engine import Transports
+from weightsync.errors import PlanError, WeightSyncError
+from weightsync.protocol.messages import MAX_TRAINER_RANKS, Failure, Outcome
+from weightsync.protocol.trainer_lead import SUPERSEDED
+from weightsync.protocol.trainer_rank import TrainerRank
+from weightsync.trainers.routes import Routes, Tally
+from weightsync.trainers.scout import Scout
+from weightsync.trainers.source import Placement, Source
+from weightsync.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    """One sync. `version`, `delivered` and `failed` are the same on all ranks; the rest is this rank's own."""
+
+    version: int
+    step: int | None
+    delivered: tuple[str, ...]
+    """The replicas that hold this version whole."""
+    failed: dict[str, str]
+    """The others, with the reasons."""
+    nbytes: int
+    """What this rank put on the wire."""
+    seconds: float
+    stages: dict[str, float]
+    """Seconds in `prepare` (checks, and any snapshot), `grant` (other ranks, replicas, any planning), `write`, `ack`."""
+    transports: dict[str, str]
+    """By delivered replica."""
+
+
+class Sender:
+    """Sends `weights` to every replica on `channel`. Make one on each trainer rank; it waits for the others.
+
+    `rank` and `world_size` default to those of `torch.distributed`, or else to a lone rank. `store` is a
+    `torch.distributed.Store`, "host:port" of one, or None for an actor in the current Ray namespace. `timeout` bounds
+    the silence of a peer, in seconds, not the length of a transfer or of a training step.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        channel: str = "default",
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        store: StoreLike = None,
+        transport: Transports = "auto",
+        min_replicas: int = 1,
+        timeout: float = 60.0,
+    ) -> None:
+        rank, world_size = _place_in_group(rank, world_size)
+        if min_replicas < 0:
+            raise ValueError(f"min_replicas cannot be negative, and it is {min_replicas}")
+        self._source = Source(weights)
+        self._station = station = Station(channel, store, transport, timeout, replica=None)
+        try:
+            listing = station.meet(self._source.manifest, rank, world_size, terms=f"min_replicas={min_replicas}")
+        except BaseException:
+            station.close()
+            raise
+        self._epoch = listing.entry.epoch
+        self._routes = Routes(station, rank, listing.manifests)
+        self._background = Worker("sync")
+        self._pending: _ReportFuture | None = None
+        with station:
+            self._rank = TrainerRank(station.node, listing.entry.lead, self._routes)
+            self._lead = Scout(station, listing, self._routes, min_replicas).lead if rank == 0 else None
+            station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
+        self._stop = partial(_stop, station, self._routes.planner, self._background)
+        close_when_dropped(self, self._stop)
+
+    def sync(self, step: int | None = None) -> SyncReport:
+        """Sends the weights as the next version. Every rank calls it.
+
+        It returns when each replica holds the version whole or has failed, and raises if fewer than `min_replicas` hold
+        it. `step` is the caller's own number, which travels with the weights.
+        """
+        return self._round(*self._prepare(step, snapshot=False))
+
+    def sync_async(self, step: int | None = None) -> Future[SyncReport]:
+        """Like `sync`, but from a snapshot: it returns as soon as the weights may change again.
+
+        The next call on this sender waits for the sync, and raises its error if nobody has read it from the future.
+        """
+        prepared = self._prepare(step, snapshot=True)
+        self._pending = _ReportFuture()
+        return self._background.submit(partial(self._round, *prepared), self._pending)
+
+    def close(self) -> None:
+        """Finishes any sync in flight, and tells the replicas that no more versions will come."""
+        try:
+            self._settle()
+        finally:
+            with self._station:
+                self._rank.failure = Failure("ChannelClosed", "its Sender has been closed")
+                if self._lead and not self._lead.failure:
+                    self._lead.failure = Failure("ChannelClosed", "the trainer has finished and closed the channel")
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type:
+            self._stop()  # A trainer that failed has not finished: the replicas wait for its successor.
+        else:
+            self.close()
+
+    def _settle(self) -> None:
+        if pending := self._pending:
+            was_read, error = pending.was_read, pending.exception()
+            self._pending = None
+            if error and not was_read:
+                raise error
+
+    def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Placement | PlanError, int | None, float, float]:
+        self._station.check_open()
+        step = None if step is None else operator.index(step)
+        self._settle()
+        called_at = time.monotonic()
+        try:
+            return self._source.place(snapshot=snapshot), step, called_at, time.monotonic()
+        except PlanError as error:  # The other ranks are waiting, and must hear of it.
+            return error, step, called_at, time.monotonic()
+
+    def _round(self, source: Placement | PlanError, step: int | None, called_at: float, ready_at: float) -> SyncReport:
+        with self._station:
+            self._rank.failure = Failure.of(source) if isinstance(source, PlanError) else None
+            tally = self._routes.begin(source if isinstance(source, Placement) else None)
+            self._rank.enter(step)
+            try:
+                outcome = self._station.until(self._rank.outcome)
+            finally:
+                self._rank.leave()
+            transports = {name: used for name, key in outcome.delivered if (used := self._routes.transport(key))}
+        if isinstance(source, PlanError):
+            raise source
+        if outcome.failure:
+            raise self._explain(outcome, outcome.failure)
+        return _report(outcome, step, tally, transports, called_at, ready_at)
+
+    def _explain(self, outcome: Outcome, failure: Failure) -> WeightSyncError:
+        """The error to raise, with what a message had no room for, or what a dead rank 0 could not say."""
+        if outcome.unplannable:
+            faults = failure.text.splitlines()[:1]
+            for name, reason in outcome.failed:
+                faults += [f"replica {name!r}:", *self._faults(dict(outcome.unplannable).get(name), reason)]
+            return PlanError(faults)
+        if not outcome.version:
+            with suppress(StoreDown, TimeoutError):
+                trainer = self._station.store_worker.submit(self._station.directory.roster).result(FAREWELL_S).trainer
+                if trainer and trainer.epoch > self._epoch:
+                    return SUPERSEDED.error()
+        return failure.error()
+
+    def _faults(self, replica: int | None, otherwise: str) -> tuple[str, ...]:
+        error = replica and self._routes.planner.submit(partial(self._routes.prove, replica)).exception()
+        return error.faults if isinstance(error, PlanError) else (otherwise,)
+
+
+class _ReportFuture(Future[SyncReport]):
+    """Knows whether anybody has seen its outcome."""
+
+    was_read = False
+
+    def result(self, timeout: float | None = None) -> SyncReport:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.was_read = True
+        return error
+
+
+def _place_in_group(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None and world_size is None:
+        rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if rank is None or world_size is None:
+        raise ValueError("give both rank and world_size, or neither to take them from torch.distributed")
+    if not 0 <= rank < world_size <= MAX_TRAINER_RANKS:
+        raise ValueError(
+            f"need 0 <= rank < world_size <= {MAX_TRAINER_RANKS}, not rank={rank}, world_size={world_size}"
+        )
+    return rank, world_size
+
+
+def _report(
+    outcome: Outcome, step: int | None, tally: Tally, transports: dict[str, str], called_at: float, ready_at: float
+) -> SyncReport:
+    now = time.monotonic()
+    began_at = tally.began_at or now
+    ended_at = max(tally.ended_at or now, began_at)
+    stages = {
+        "prepare": ready_at - called_at,
+        "grant": began_at - ready_at,
+        "write": ended_at - began_at,
+        "ack": now - ended_at,
+    }
+    delivered = tuple(name for name, _ in outcome.delivered)
+    for name, reason in outcome.failed:
+        logger.info("version %d did not reach replica %r: %s", outcome.version, name, reason)
+    return SyncReport(
+        outcome.version, step, delivered, dict(outcome.failed), tally.nbytes, now - called_at, stages, transports
+    )
+
+
+def _stop(station: Station, *workers: Worker) -> None:
+    station.close()
+    for worker in workers:
+        worker.stop(FAREWELL_S)

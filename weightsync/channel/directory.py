@@ -1,0 +1,143 @@
+"""A channel's keys in the store, under `weightsync/<channel>/`:
+
+roster                  who is on the channel, and its newest version
+group/<lead's key>      the ranks of a trainer group or a replica
+manifest/<digest>       each distinct manifest, once
+forming/...             while a group gathers (rendezvous.py)
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+from urllib.parse import quote
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from weightsync.channel.store import Store, StoreDown, StoreLike, open_store
+from weightsync.errors import PlanError, WeightSyncError
+from weightsync.manifest import Manifest
+from weightsync.protocol.messages import PROTOCOL, Peer
+from weightsync.protocol.roster import Roster
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# A TCPStore drops the connection at 8 MiB.
+MAX_MANIFEST_BYTES = 8_000_000
+
+
+class Member(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    mailbox: Peer
+    manifest: str
+    """Its digest."""
+    terms: str
+    """The arguments that all ranks of a group must share, in words."""
+
+
+class Group(BaseModel):
+    members: tuple[Member, ...]
+
+    @property
+    def mailboxes(self) -> list[Peer]:
+        return [member.mailbox for member in self.members]
+
+
+class Directory:
+    """Calls raise `StoreDown`. They are made from one thread."""
+
+    def __init__(self, store: Store, channel: str) -> None:
+        self.store = store
+        self.channel = channel
+        self._prefix = f"weightsync/{quote(channel, safe='')}/"
+        self._encoded, self._roster = b"", Roster()
+
+    def get(self, key: str, model: type[Model]) -> Model | None:
+        data = self.store.get(self._prefix + key)
+        return None if data is None else self._parse(key, model, data)
+
+    def set(self, key: str, value: BaseModel) -> None:
+        self.store.set(self._prefix + key, value.model_dump_json().encode())
+
+    def delete(self, key: str) -> None:
+        self.store.delete(self._prefix + key)
+
+    def roster(self) -> Roster:
+        data = self.store.get(self._prefix + "roster")
+        self._remember(data or b"")
+        return self._roster
+
+    def update(self, change: Callable[[Roster], Roster]) -> Roster:
+        """Changes the roster atomically, in one round trip if nobody else has changed it."""
+        while True:
+            changed = change(self._roster)
+            encoded = changed.model_dump_json().encode()
+            if encoded == self._encoded:  # Setting it could not tell whether the key is still there.
+                if self.roster() == changed and self._encoded:
+                    return changed
+                continue
+            found = self.store.compare_set(self._prefix + "roster", self._encoded, encoded)
+            if found == encoded:
+                self._encoded, self._roster = encoded, changed
+                return changed
+            self._remember(b"" if found == self._encoded else found)
+
+    def group(self, lead: int) -> Group:
+        group = self.get(f"group/{lead}", Group)
+        if not group:
+            raise StoreDown("the store has lost the list of its ranks")
+        return group
+
+    def put_group(self, group: Group, manifests: Iterable[Manifest]) -> None:
+        for manifest in set(manifests):
+            self.put_manifest(manifest)
+        self.set(f"group/{group.members[0].mailbox.key}", group)
+
+    def put_manifest(self, manifest: Manifest) -> None:
+        encoded = manifest.encode()
+        if len(encoded) > MAX_MANIFEST_BYTES:
+            raise PlanError(
+                f"this rank's {len(manifest)} shards take {len(encoded)} bytes to describe, and the limit is "
+                f"{MAX_MANIFEST_BYTES}; describe its weights with fewer, larger shards"
+            )
+        self.store.set(f"{self._prefix}manifest/{manifest.digest}", encoded)
+
+    def manifests(self, group: Group) -> list[Manifest]:
+        """One for each rank."""
+        by_digest = {}
+        for digest in {member.manifest for member in group.members}:
+            data = self.store.get(f"{self._prefix}manifest/{digest}")
+            if data is None:
+                raise StoreDown("the store has lost one of its manifests")
+            by_digest[digest] = Manifest.decode(data)
+        return [by_digest[member.manifest] for member in group.members]
+
+    def _remember(self, encoded: bytes) -> None:
+        if encoded == self._encoded:
+            return
+        roster = self._parse("roster", Roster, encoded) if encoded else Roster()
+        if roster.protocol != PROTOCOL:
+            raise WeightSyncError(
+                f"channel {self.channel!r} speaks protocol {roster.protocol}, and this release of weightsync "
+                f"protocol {PROTOCOL}; run one release on all ranks, or use another channel"
+            )
+        self._encoded, self._roster = encoded, roster
+
+    def _parse(self, key: str, model: type[Model], data: bytes) -> Model:
+        try:
+            return model.model_validate_json(data)
+        except ValidationError as error:
+            raise WeightSyncError(
+                f"cannot read {self._prefix + key!r} in the store ({error.errors()[0]['msg']}); "
+                "run one release of weightsync on all ranks, and let nothing else write its keys"
+            ) from None
+
+
+def live_manifests(store: StoreLike, channel: str) -> tuple[list[Manifest], dict[str, list[Manifest]]]:
+    """The manifests of a channel's trainer group, and of each of its replicas."""
+    directory = Directory(open_store(store, timeout_s=10), channel)
+    roster = directory.roster()
+    if not roster.trainer or not roster.replicas:
+        missing = "replica" if roster.trainer else "trainer"
+        raise WeightSyncError(f"channel {channel!r} has no {missing}; check its name, and that both sides are running")
+    replicas = {name: directory.manifests(directory.group(entry.lead.key)) for name, entry in roster.replicas.items()}
+    return directory.manifests(directory.group(roster.trainer.lead.key)), replicas

@@ -1,0 +1,162 @@
+"""How the ranks of one group find each other, and take their place on the roster."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from weightsync.channel.directory import Directory, Group, Member
+from weightsync.channel.store import StoreDown
+from weightsync.channel.worker import Worker
+from weightsync.errors import SyncTimeout, WeightSyncError
+from weightsync.manifest import Manifest
+from weightsync.protocol.messages import MAX_REPLICAS
+from weightsync.protocol.node import name_ranks
+from weightsync.protocol.roster import Entry, Roster
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class _Call(BaseModel):
+    """Rank 0's call to its siblings. They answer under its key, so answers to an earlier life are never read."""
+
+    lead: int
+    world_size: int
+
+
+@dataclass
+class Listing:
+    """All that the store holds of one group, so that rank 0 can put it back."""
+
+    replica: str | None
+    """Its name, or None for the trainers."""
+    entry: Entry
+    group: Group
+    manifests: list[Manifest]
+    _is_cut_off: bool = False
+
+    def keep_up(self, directory: Directory, change: Callable[[Roster], Roster]) -> Roster | None:
+        """Changes the roster, and lists the group again if the store has lost it. None while the store is down."""
+
+        def relist(roster: Roster) -> Roster:
+            listed = roster.listing(self.replica, self.entry)
+            if listed is not roster:
+                directory.put_group(self.group, self.manifests)
+            return change(listed)
+
+        try:
+            roster = directory.update(relist)
+        except WeightSyncError as error:
+            if not self._is_cut_off:
+                logger.warning("going on without the store: %s", error)
+            self._is_cut_off = True
+            return None
+        if self._is_cut_off:
+            logger.warning("the store is back")
+        self._is_cut_off = False
+        return roster
+
+    def withdraw(self, directory: Directory) -> None:
+        directory.update(lambda roster: roster.without({self.entry.lead.key}))
+        directory.delete(f"group/{self.entry.lead.key}")
+
+
+class Rendezvous:
+    def __init__(self, directory: Directory, worker: Worker, replica: str | None, timeout_s: float) -> None:
+        self._directory, self._worker, self._replica, self._timeout_s = directory, worker, replica, timeout_s
+        self._key = "forming/trainers" if replica is None else f"forming/replica/{replica}"
+        who = "the trainer group" if replica is None else f"replica {replica!r}"
+        self._who = f"{who} on channel {directory.channel!r}"
+
+    def meet(self, me: Member, manifest: Manifest, rank: int, world_size: int) -> Listing:
+        """Returns once all ranks are here and the group is on the roster."""
+        self.until(lambda: self._directory.put_manifest(manifest) or True)
+        return self._lead(me, world_size) if rank == 0 else self._follow(me, rank, world_size)
+
+    def until(self, attempt: Callable[[], T | None], late: Callable[[], str] = str) -> T:
+        """Repeats a call on the store's thread until it gives something. The store may not be up yet."""
+        deadline, pause_s = time.monotonic() + self._timeout_s, 0.002
+        while True:
+            try:
+                if (result := self._worker.submit(attempt).result(self._timeout_s)) is not None:
+                    return result
+                cause = late()
+            except StoreDown as error:
+                cause = str(error)
+            except TimeoutError:
+                cause = "the store does not answer"
+            if time.monotonic() >= deadline:
+                raise SyncTimeout(f"{self._who} was not complete after {self._timeout_s:g} s: {cause}")
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, 0.1)
+
+    def _lead(self, me: Member, world_size: int) -> Listing:
+        directory, lead, members = self._directory, me.mailbox.key, {0: me}
+
+        def missing() -> list[int]:
+            return [rank for rank in range(world_size) if rank not in members]
+
+        def gather() -> int | None:
+            directory.set(self._key, _Call(lead=lead, world_size=world_size))
+            answers = {rank: directory.get(f"forming/{lead}/{rank}", Member) for rank in missing()}
+            members.update((rank, member) for rank, member in answers.items() if member)
+            return sum(map(bool, answers.values())) or None
+
+        while missing():  # Each arrival starts the timeout again.
+            self.until(gather, lambda: f"{name_ranks(missing())} of {world_size} did not join")
+        for rank, member in members.items():
+            if member.terms != me.terms:
+                raise ValueError(f"{self._who}: rank 0 has {me.terms}, but rank {rank} has {member.terms}")
+        return self.until(lambda: self._list(Group(members=tuple(members[rank] for rank in range(world_size)))))
+
+    def _list(self, group: Group) -> Listing:
+        directory, lead = self._directory, group.members[0].mailbox
+        manifests = directory.manifests(group)
+        directory.put_group(group, ())
+        previous: Entry | None = None
+
+        def enter(roster: Roster) -> Roster:
+            nonlocal previous
+            previous = roster.entry(self._replica)
+            if self._replica is not None and not previous and len(roster.replicas) >= MAX_REPLICAS:
+                raise WeightSyncError(f"{self._who}: a channel has at most {MAX_REPLICAS} replicas; use another")
+            return roster.listing(self._replica, Entry(epoch=roster.mint(time.time()), lead=lead))
+
+        entry = directory.update(enter).entry(self._replica)
+        assert entry
+        with suppress(StoreDown):
+            if previous and previous.lead != lead:
+                directory.delete(f"group/{previous.lead.key}")
+            for rank in range(1, len(group.members)):
+                directory.delete(f"forming/{lead.key}/{rank}")
+        return Listing(self._replica, entry, group, manifests)
+
+    def _follow(self, me: Member, rank: int, world_size: int) -> Listing:
+        directory = self._directory
+        call: _Call | None = None
+
+        def join() -> Listing | None:
+            nonlocal call
+            answered, call = call, directory.get(self._key, _Call)
+            if not call or call.world_size != world_size:
+                return None
+            entry = directory.roster().entry(self._replica)
+            if entry and entry.lead.key == call.lead:
+                group = directory.group(call.lead)
+                return Listing(self._replica, entry, group, directory.manifests(group)) if me in group.members else None
+            if call != answered:
+                directory.set(f"forming/{call.lead}/{rank}", me)
+            return None
+
+        def late() -> str:
+            if call and call.world_size != world_size:
+                return f"rank {rank} has world_size={world_size}, but the last rank 0 had {call.world_size}"
+            return "rank 0 did not start, or is still waiting for other ranks"
+
+        return self.until(join, late)

@@ -1,0 +1,231 @@
+"""What the machines say to each other, and its encoding."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from weightsync import errors
+from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
+
+PROTOCOL = 1
+
+# These keep every message within MAX_MESSAGE_BYTES.
+MAX_REPLICA_RANKS = 512
+MAX_REPLICAS = 512
+MAX_NAME_BYTES = 64
+MAX_TEXT_BYTES = 16 << 10
+# This only bounds what a peer can make us expect.
+MAX_TRAINER_RANKS = 8192
+
+Peer = Descriptor
+"""A rank's mailbox. Its key, which is random, is that rank's identity for one life."""
+
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Kind = Literal["PlanError", "TransportError", "SyncTimeout", "ChannelClosed", "Superseded"]
+
+
+def immediate(version: int) -> int:
+    """What a version's writes carry. It needs no epoch: a region that an older writer could reach is closed."""
+    return version % (1 << 32)
+
+
+def clip(text: str, nbytes: int = MAX_TEXT_BYTES) -> str:
+    encoded = text[: nbytes + 1].encode(errors="replace")
+    return encoded.decode() if len(encoded) <= nbytes else encoded[:nbytes].decode(errors="ignore") + " [...]"
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """An error on its way to the rank that will raise it."""
+
+    kind: Kind
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, prefix: str = "") -> Self:
+        kind: Kind = "PlanError" if isinstance(error, errors.PlanError) else "TransportError"
+        return cls(kind, clip(f"{prefix}{error}"))
+
+    def error(self) -> errors.WeightSyncError:
+        if self.kind == "PlanError":
+            return errors.PlanError(self.text.splitlines())
+        error: errors.WeightSyncError = getattr(errors, self.kind)(self.text)
+        return error
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """A version, and how many trainer ranks will write to each rank of one replica."""
+
+    version: Count
+    step: int | None
+    counts: tuple[Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)], ...]
+    witnesses: Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)] = 0
+    """How many trainer ranks send digests, which what landed must match. 0 unless the sender verifies."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a round ended. `failure` is set if `sync()` must raise."""
+
+    round: Count = 0
+    version: Count = 0
+    delivered: tuple[tuple[str, int], ...] = ()
+    """Each replica's name and identity."""
+    failed: tuple[tuple[str, str], ...] = ()
+    """Each replica's name and reason."""
+    unplannable: tuple[tuple[str, int], ...] = ()
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """A trainer rank to its lead. A round is one call of `sync()`, counted from 1."""
+
+    round: Count = 0
+    waiting: bool = False
+    step: int | None = None
+    written: tuple[int, ...] = ()
+    unwritable: tuple[tuple[int, Failure], ...] = ()
+    failure: Failure | None = None
+    """Why this rank can take no part."""
+    kind: Literal["progress"] = "progress"
+
+
+@dataclass(frozen=True, slots=True)
+class Round:
+    """The trainers' lead to each of its ranks."""
+
+    replicas: tuple[int, ...] = ()
+    """Those whose plans are proven. Routes to any other can be dropped."""
+    outcome: Outcome = Outcome()
+    """Of the last round that ended."""
+    kind: Literal["round"] = "round"
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """The trainers' lead to each of its ranks: one replica's grant."""
+
+    round: Count
+    version: Count
+    replica: int
+    targets: tuple[Descriptor, ...]
+    kind: Literal["write"] = "write"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The trainers' lead to a replica's lead. Taking the offer back ends the grant."""
+
+    epoch: Count
+    reply_to: Peer
+    offer: Offer | None = None
+    unused: Count = 0
+    """A version that was taken back before any rank was told to write it."""
+    failure: Failure | None = None
+    """Why this group will never feed the replica."""
+    kind: Literal["request"] = "request"
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A replica's lead to the trainers' lead."""
+
+    epoch: Count
+    highest: Count
+    """The newest epoch and version that it has ever seen. The rest speaks of that epoch only."""
+    accepted: Count = 0
+    state: Literal["opening", "granted", "whole", "dropped"] = "dropped"
+    """Of the accepted version."""
+    targets: tuple[Descriptor, ...] = ()
+    busy_for: Count = 0
+    """An offered version that it cannot take yet: it is written in place, and is not waiting in `swap()`."""
+    detail: str = ""
+    """The ranks that are still opening, or why a rank refused what landed."""
+    failure: Failure | None = None
+    served: Count = 0
+    kind: Literal["reply"] = "reply"
+
+
+@dataclass(frozen=True, slots=True)
+class Swap:
+    """A decision: every rank starts to serve `version` in its call of `swap()` number `meeting`."""
+
+    version: Count = 0
+    step: int | None = None
+    meeting: Count = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A replica's lead to each of its ranks."""
+
+    offer: Offer | None = None
+    """What the spare buffers are for."""
+    ready: Count = 0
+    """The version that a `swap()` would now get."""
+    decided: Count = 0
+    """Meetings up to this one keep their version, except that of `swap`."""
+    swap: Swap = Swap()
+    torn: bool = False
+    """The weights are written in place, and may hold part of a version."""
+    failure: Failure | None = None
+    """Why no new version can be expected."""
+    kind: Literal["order"] = "order"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """A replica's rank to its lead."""
+
+    opened: Count = 0
+    target: Descriptor | None = None
+    """Where the opened version may be written."""
+    landed_after: Count | None = None
+    """How many meetings this rank had left when its count was full."""
+    refusal: tuple[Count, str] = (0, "")
+    """The last version that landed wrong, and how."""
+    hold_s: Seconds = 0
+    """How long to keep the opened version for the next `swap()`, once it is whole."""
+    meeting: Count = 0
+    """The one whose verdict this rank is waiting for, or 0."""
+    wants: Count = 0
+    expired: bool = False
+    failure: Failure | None = None
+    """Why this rank can take no part."""
+    kind: Literal["status"] = "status"
+
+
+Message = Progress | Round | Write | Request | Reply | Order | Status
+
+
+@dataclass(frozen=True, slots=True)
+class Envelope:
+    sender: int
+    sequence: Count
+    timeout_s: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """The sender's, which tells the addressee how often to be heard."""
+    message: Annotated[Message, Field(discriminator="kind")]
+
+
+_HEADER = b"WS%c" % PROTOCOL
+_ENVELOPE = TypeAdapter(Envelope)
+
+
+def encode(envelope: Envelope) -> bytes:
+    return _HEADER + _ENVELOPE.dump_json(envelope)
+
+
+def decode(data: bytes) -> Envelope:
+    """The inverse of `encode`, for bytes from a peer: anything else raises `WeightSyncError`."""
+    if len(data) > MAX_MESSAGE_BYTES or not data.startswith(_HEADER):
+        raise errors.WeightSyncError(
+            f"a message of {len(data)} bytes is not in protocol {PROTOCOL}; run one release of weightsync on all ranks"
+        )
+    try:
+        return _ENVELOPE.validate_json(data[len(_HEADER) :])
+    except ValidationError as error:
+        raise errors.WeightSyncError(f"a message is malformed: {error.errors()[0]['msg']}") from None

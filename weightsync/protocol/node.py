@@ -1,0 +1,138 @@
+"""A node: the machines of one process, their mail, and who has been heard from."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from weightsync.protocol.messages import Envelope, Message, Peer, Write
+
+BEATS_PER_TIMEOUT = 8
+MAX_BEAT_S = 1.0
+# After a connection breaks: time to read the peer's last words, or to hear from it over a new one.
+GRACE_S = 0.25
+
+Letter = tuple[Peer, Message]
+
+
+class Machine(Protocol):
+    def receive(self, sender: int, message: Message) -> None:
+        """Takes note of a message. It may be for another machine, or from a stranger."""
+
+    def advance(self) -> Iterable[Letter]:
+        """Acts on all that it knows, and returns all that it now has to say."""
+
+
+@dataclass(slots=True)
+class _Contact:
+    heard_at: float
+    timeout_s: float
+    """The shorter of the two sides'."""
+    lost_at: float | None = None
+    beat_at: float = 0.0
+    sequences: dict[str, int] = field(default_factory=dict)
+    said: dict[object, Message] = field(default_factory=dict)
+
+
+class Node:
+    """Set `now`, give the node or a machine an input, then call `step`."""
+
+    def __init__(self, me: Peer, timeout_s: float, send: Callable[[Peer, Envelope], None], now: float = 0.0) -> None:
+        self.me = me
+        self.timeout_s = timeout_s
+        self.now = now
+        self.machines: list[Machine] = []
+        self.contacts: dict[int, _Contact] = {}
+        self._send = send
+        self._sequence = itertools.count(1)
+
+    @property
+    def beat_s(self) -> float:
+        """The longest that may pass between two steps."""
+        return _beat_s(min([self.timeout_s, *(contact.timeout_s for contact in self.contacts.values())]))
+
+    def receive(self, envelope: Envelope) -> None:
+        contact, message = self._contact(envelope.sender), envelope.message
+        if not contact.sequences or self.is_silent(envelope.sender):
+            contact.said.clear()  # It may not have been listening.
+        contact.heard_at, contact.lost_at = self.now, None
+        contact.timeout_s = min(self.timeout_s, envelope.timeout_s)
+        # Writes do not outdate each other.
+        if isinstance(message, Write) or envelope.sequence > contact.sequences.get(message.kind, 0):
+            contact.sequences[message.kind] = envelope.sequence
+            self._deliver(envelope.sender, message)
+
+    def lose(self, key: int) -> None:
+        """The connection to a peer broke, so there is no need to wait the whole timeout for it."""
+        if (contact := self.contacts.get(key)) and contact.lost_at is None:
+            contact.lost_at = self.now
+
+    def silence_s(self, key: int) -> float:
+        return 0.0 if key == self.me.key else self.now - self._contact(key).heard_at
+
+    def is_silent(self, key: int, timeout_s: float | None = None) -> bool:
+        lost_at = self._contact(key).lost_at
+        if lost_at is not None and self.now - lost_at >= GRACE_S:
+            return True
+        return self.silence_s(key) >= (timeout_s or self.timeout_s)
+
+    def describe_silence(self, key: int) -> str:
+        if self._contact(key).lost_at is not None:
+            return "has died or closed its connection"
+        return f"has been silent for {self.silence_s(key):.1f} s"
+
+    def step(self) -> None:
+        """Runs the machines until they have nothing new to tell each other, and sends what is new or due."""
+        own = self._contact(self.me.key).said
+        while True:
+            remote, settled = [], True
+            for machine in self.machines:
+                for peer, message in machine.advance():
+                    if peer.key != self.me.key:
+                        remote.append((peer, message))
+                    elif own.get(_topic(message)) != message:
+                        own[_topic(message)], settled = message, False
+                        self._deliver(peer.key, message)
+            if settled:
+                return self._post(remote)
+
+    def _post(self, letters: Sequence[Letter]) -> None:
+        for peer, message in letters:
+            contact = self._contact(peer.key)
+            if self.now >= contact.beat_at:
+                contact.said.clear()
+                contact.beat_at = self.now + _beat_s(contact.timeout_s)
+            if contact.said.get(_topic(message)) != message:
+                contact.said[_topic(message)] = message
+                self._send(peer, Envelope(self.me.key, next(self._sequence), self.timeout_s, message))
+
+    def forget_strangers(self) -> None:
+        """Drops the peers that no machine has spoken to, nor heard from, for a timeout."""
+        horizon = self.now - self.timeout_s
+        self._contact(self.me.key).said.clear()
+        for key in [key for key, each in self.contacts.items() if max(each.heard_at, each.beat_at) < horizon]:
+            del self.contacts[key]
+
+    def _contact(self, key: int) -> _Contact:
+        if key not in self.contacts:
+            self.contacts[key] = _Contact(self.now, self.timeout_s)
+        return self.contacts[key]
+
+    def _deliver(self, sender: int, message: Message) -> None:
+        for machine in self.machines:
+            machine.receive(sender, message)
+
+
+def _topic(message: Message) -> object:
+    return message.replica if isinstance(message, Write) else message.kind
+
+
+def _beat_s(timeout_s: float) -> float:
+    return min(timeout_s / BEATS_PER_TIMEOUT, MAX_BEAT_S)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 1, 2"."""
+    shown = [str(rank) for rank in ranks]
+    more = f" and {len(shown) - 8} more" if len(shown) > 8 else ""
+    return f"rank{'s' * (len(shown) > 1)} {', '.join(shown[:8])}{more}"

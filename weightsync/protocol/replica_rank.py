@@ -1,0 +1,214 @@
+"""One rank of a replica: it opens its spare buffer when told to, counts, and asks which version to serve."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from weightsync.engine import Descriptor
+from weightsync.protocol.messages import Failure, Message, Offer, Order, Peer, Status, Swap
+from weightsync.protocol.node import Letter, Node
+
+MIN_HOLD_S = 1.0
+
+
+class Spare(Protocol):
+    """The memory that trainers write. Callbacks come later, as inputs of their own."""
+
+    def open(self, offer: Offer, count: int, landed: Callable[[Failure | None], None]) -> Descriptor:
+        """Starts to count the writes of a version, and says where they go."""
+
+    def fence(self, version: int, replaced: Callable[[Failure | None], None]) -> None:
+        """Gives up memory that a writer may still reach, at once, and then finds new memory."""
+
+
+@dataclass(slots=True, eq=False)
+class Wait:
+    """A call of `swap` or `wait` that has not returned."""
+
+    wants: int
+    since: float
+    timeout_s: float | None
+
+
+class ReplicaRank:
+    """Calls of `swap()` are meetings, numbered alike on all ranks.
+
+    A rank whose count is not full leaves a meeting without a word, in microseconds. That is safe because it later tells
+    the lead how many meetings it had left by then, and the lead swaps in none of those.
+    """
+
+    def __init__(self, node: Node, lead: Peer, rank: int, spare: Spare, *, inplace: bool) -> None:
+        self.served = Swap()
+        self.failure: Failure | None = None
+        """Set it to take no further part."""
+        self._node, self._lead, self._rank, self._spare, self._inplace = node, lead, rank, spare, inplace
+        self._order = Order()
+
+        self._opened = self._newest_opened = 0
+        self._target: Descriptor | None = None
+        self._landed_after: int | None = None
+        self._refusal = 0, ""
+        self._fencing = False
+        self._fence_failure: Failure | None = None
+
+        self._meetings_left = 0
+        self._meeting: Wait | None = None
+        self._waits: list[Wait] = []
+        self._claimed = 0
+        self._swapped_at = node.now
+        self._swap_interval_s = 0.0
+
+    # ---- swap() ----
+
+    def enter(self, min_version: int | None, timeout_s: float | None) -> bool:
+        """Starts a meeting, and says whether the lead must decide it. If not, it is over and nothing changes."""
+        now = self._node.now
+        self._swap_interval_s, self._swapped_at = now - self._swapped_at, now
+        wants = min_version or 0
+        if self._order.torn and min_version is not None:
+            wants = max(wants, self.served.version + 1)
+        if wants <= self.served.version and self._landed_after is None and not self._order.torn:
+            self._count_meeting()
+            return False
+        self._meeting = Wait(wants, now, timeout_s)
+        return True
+
+    def verdict(self) -> Swap | None:
+        """What to serve after this meeting, or None while that is undecided."""
+        assert self._meeting
+        number, order = self._meetings_left + 1, self._order
+        if self._swap_is_due() and order.swap.meeting <= number:
+            return order.swap
+        content = self._meeting.wants <= self.served.version and self._landed_after is None
+        if content or order.decided >= number or self._lead_is_silent():
+            return self.served
+        return None
+
+    def leave(self, served: Swap) -> Failure | None:
+        """Ends the meeting, with or without a verdict. Returns what `swap()` must raise."""
+        meeting, self._meeting = self._meeting, None
+        assert meeting
+        swapped, self.served = served != self.served, served
+        undecided = not swapped and self._landed_after is not None and self._order.decided <= self._meetings_left
+        self._count_meeting()
+        if served.version < meeting.wants or undecided:
+            return self._why_not(meeting)
+        if self._order.torn:
+            return Failure("TransportError", f"no weights to serve: {_TORN}")
+        return None
+
+    def _count_meeting(self) -> None:
+        self._meetings_left += 1
+        if self._order.offer:
+            self._claimed = self._order.offer.version  # It came too early for this version, so keep it for the next.
+
+    # ---- wait() ----
+
+    def start_wait(self, min_version: int, timeout_s: float | None) -> Wait:
+        self._waits.append(Wait(min_version, self._node.now, timeout_s))
+        return self._waits[-1]
+
+    def poll_wait(self, wait: Wait) -> int | Failure | None:
+        newest = max(self._order.ready, 0 if self._order.torn else self._order.swap.version)
+        if newest >= wait.wants:
+            return newest
+        return self._why_not(wait) if self._has_expired(wait) or self._lead_is_silent() else None
+
+    def end_wait(self, wait: Wait) -> None:
+        self._waits.remove(wait)
+
+    # ---- The machine ----
+
+    def receive(self, sender: int, message: Message) -> None:
+        if isinstance(message, Order) and sender == self._lead.key:
+            self._order = message
+
+    def advance(self) -> Iterator[Letter]:
+        offer, meeting = self._order.offer, self._meeting
+        may_write = not self.failure and (not self._inplace or meeting is not None)
+        if self._opened and not self._swap_is_due():
+            landed = self._landed_after is not None
+            if not offer or offer.version != self._opened or not (may_write or landed):
+                self._close(fence=not landed and not self.failure)
+        is_free = not (self._opened or self._fencing or self._swap_is_due())
+        if offer and offer.version > self._newest_opened and is_free and may_write:
+            self._open(offer)
+        if offer and any(wait.wants <= offer.version for wait in self._waits):
+            self._claimed = offer.version
+
+        claimed = self._opened and self._claimed == self._opened
+        yield (
+            self._lead,
+            Status(
+                opened=self._opened,
+                target=self._target,
+                landed_after=self._landed_after,
+                refusal=self._refusal,
+                hold_s=max(MIN_HOLD_S, 2 * self._swap_interval_s) if claimed and self._landed_after is not None else 0,
+                meeting=self._meetings_left + 1 if meeting else 0,
+                wants=meeting.wants if meeting else 0,
+                expired=bool(meeting and self._has_expired(meeting)),
+                failure=self.failure or self._fence_failure,
+            ),
+        )
+
+    def _open(self, offer: Offer) -> None:
+        version = offer.version
+
+        def landed(failure: Failure | None) -> None:
+            if self._opened != version:
+                return
+            if failure:
+                self._refusal = version, failure.text
+                self._close(fence=True)
+            else:
+                self._landed_after = self._meetings_left
+
+        self._opened = self._newest_opened = version
+        self._target = self._spare.open(offer, offer.counts[self._rank], landed)
+
+    def _close(self, *, fence: bool) -> None:
+        version, self._opened, self._target, self._landed_after = self._opened, 0, None, None
+        if fence:  # Only a full count shows that every writer is finished with the buffer.
+            self._fencing = True
+            self._spare.fence(version, self._fenced)
+
+    def _fenced(self, failure: Failure | None) -> None:
+        self._fencing, self._fence_failure = failure is not None, failure
+
+    def _swap_is_due(self) -> bool:
+        return self._order.swap.version > self.served.version
+
+    def _lead_is_silent(self) -> bool:
+        return self._node.is_silent(self._lead.key)
+
+    def _has_expired(self, wait: Wait) -> bool:
+        failure, waited_s = self._order.failure, self._node.now - wait.since
+        if failure and failure.kind != "SyncTimeout":
+            return True
+        if wait.timeout_s is not None:
+            return waited_s >= wait.timeout_s
+        return failure is not None and waited_s >= self._node.timeout_s
+
+    def _why_not(self, wait: Wait) -> Failure:
+        order = self._order
+        missed = (
+            f"version {wait.wants} did not arrive" if wait.wants > self.served.version else "cannot agree on a swap"
+        )
+        torn = f"; meanwhile {_TORN}" if order.torn else ""
+        if order.failure and order.failure.kind == "PlanError":
+            return order.failure
+        if order.failure and order.failure.kind != "SyncTimeout":
+            return Failure(order.failure.kind, f"{missed}: {order.failure.text}{torn}")
+        if self._lead_is_silent():
+            cause = f"rank 0 of this replica {self._node.describe_silence(self._lead.key)}"
+        elif order.failure:
+            cause = order.failure.text
+        elif order.offer and not order.ready:
+            cause = f"the trainers are still writing version {order.offer.version}"
+        else:
+            cause = f"the trainers have sent nothing newer than version {max(order.ready, order.swap.version)}"
+        return Failure("SyncTimeout", f"{missed} within {self._node.now - wait.since:.1f} s: {cause}{torn}")
+
+
+_TORN = "a transfer into the weights broke off; call swap(min_version=...) until a whole version has landed"

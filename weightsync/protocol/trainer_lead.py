@@ -1,0 +1,335 @@
+"""The trainers' lead: it gathers the ranks, numbers the version, asks each replica for a grant, and tells the outcome."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from weightsync.protocol.messages import (
+    MAX_TEXT_BYTES,
+    Failure,
+    Kind,
+    Message,
+    Offer,
+    Outcome,
+    Peer,
+    Progress,
+    Reply,
+    Request,
+    Round,
+    Write,
+    clip,
+)
+from weightsync.protocol.node import Letter, Node
+from weightsync.protocol.roster import Entry, Roster
+
+# A store that hangs delays one sync by this much. Later ones do without it until it answers.
+STORE_PATIENCE_S = 5.0
+# A silent replica is named in `failed` for this many timeouts, and then forgotten until it registers again.
+TIMEOUTS_TO_EVICT = 10
+
+
+class Scout(Protocol):
+    """The store and the planner. Callbacks come later, as inputs of their own."""
+
+    def reserve(self, above: int, done: Callable[[Roster | None], None]) -> None:
+        """Takes the next version. It is the `version` of the roster, which is None if the store cannot be reached."""
+
+    def prove(self, replica: int, done: Callable[[tuple[int, ...] | Failure], None]) -> None:
+        """Proves the plan, and counts the trainer ranks that write to each rollout rank."""
+
+
+@dataclass(slots=True, eq=False)
+class _Replica:
+    name: str
+    entry: Entry
+    reply: Reply = field(default_factory=lambda: Reply(0, 0))
+    plan: tuple[int, ...] | Failure | None = None
+    """None while it is being proven."""
+    listed_in: int = 0
+    """The life of the last roster that had it."""
+    unused: int = 0
+    reported: bool = False
+
+    @property
+    def key(self) -> int:
+        return self.entry.lead.key
+
+    @property
+    def fault(self) -> Failure | None:
+        """Why it can never be planned. Any other failure to plan is the store's, and is tried again."""
+        return self.plan if isinstance(self.plan, Failure) and self.plan.kind == "PlanError" else None
+
+
+@dataclass(slots=True)
+class _Delivery:
+    """One replica's part in a round."""
+
+    replica: _Replica
+    since: float
+    """When it last had a good reason to keep us waiting."""
+    offer: Offer | None = None
+    write: Write | None = None
+    delivered: bool = False
+    failure: Failure | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.delivered or self.failure)
+
+
+@dataclass(slots=True)
+class _Round:
+    number: int
+    step: int | None
+    since: float
+    version: int = 0
+    deliveries: dict[int, _Delivery] = field(default_factory=dict)
+
+
+class TrainerLead:
+    def __init__(
+        self, node: Node, ranks: Sequence[Peer], scout: Scout, *, epoch: int, min_replicas: int, verify: bool = False
+    ) -> None:
+        self.highest = 0
+        """The newest version that this group, the store or any replica has seen."""
+        self.failure: Failure | None = None
+        """Set once the group is closed or superseded."""
+        self._node, self._ranks, self._scout, self._epoch, self._min_replicas = node, ranks, scout, epoch, min_replicas
+        self._witnesses = len(ranks) if verify else 0
+        self._progress = {peer.key: Progress() for peer in ranks}
+        self._replicas: dict[int, _Replica] = {}
+        self._round: _Round | None = None
+        self._outcome = Outcome()
+        self._reserving_since: float | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of the last round that ended."""
+        return self._outcome
+
+    # ---- The roster ----
+
+    @property
+    def needs_replicas(self) -> bool:
+        """Whether a sync is waiting for replicas to join."""
+        return bool(self._round and self._round.version and not self._round.deliveries)
+
+    def update(self, roster: Roster) -> None:
+        """Takes in a roster that was just read. A store that restarted may know less than we do."""
+        self._see(roster.trainer.epoch if roster.trainer else 0, roster.version)
+        by_name = {replica.name: replica for replica in self._replicas.values()}
+        for name, entry in roster.replicas.items():
+            known = by_name.pop(name, None)
+            if not known or entry.epoch > known.entry.epoch:
+                if known:
+                    del self._replicas[known.key]
+                self._replicas[entry.lead.key] = known = _Replica(name, entry)
+                self._prove(known)
+            known.listed_in = roster.life
+        for unlisted in by_name.values():
+            if unlisted.listed_in == roster.life or self._has_left(unlisted) or self._is_long_gone(unlisted):
+                del self._replicas[unlisted.key]
+
+    def long_gone(self) -> set[int]:
+        """The replicas to strike from the roster."""
+        return {key for key, replica in self._replicas.items() if self._is_long_gone(replica)}
+
+    def _is_long_gone(self, replica: _Replica) -> bool:
+        return replica.reported and self._node.silence_s(replica.key) >= TIMEOUTS_TO_EVICT * self._node.timeout_s
+
+    def _has_left(self, replica: _Replica) -> bool:
+        return bool(replica.reply.failure and replica.reply.failure.kind == "ChannelClosed")
+
+    def _see(self, epoch: int, version: int) -> None:
+        self.highest = max(self.highest, version)
+        if epoch > self._epoch and not self.failure:
+            self.failure = SUPERSEDED
+
+    def _prove(self, replica: _Replica) -> None:
+        replica.plan = None
+        self._scout.prove(replica.key, lambda plan: setattr(replica, "plan", plan))
+
+    # ---- The machine ----
+
+    def receive(self, sender: int, message: Message) -> None:
+        if isinstance(message, Progress) and sender in self._progress:
+            self._progress[sender] = message
+        elif isinstance(message, Reply) and sender in self._replicas:
+            self._replicas[sender].reply = message
+            self._see(message.epoch, message.highest)
+
+    def advance(self) -> Iterator[Letter]:
+        number = self._outcome.round + 1
+        if any(progress.round >= number for progress in self._progress.values()):
+            if failure := self.failure or self._failure_of_ranks(number):
+                self._finish(number, failure)
+            elif all(progress.round == number for progress in self._progress.values()):
+                self._run(number)
+
+        deliveries = self._round.deliveries if self._round else {}
+        proven = (key for key, replica in self._replicas.items() if isinstance(replica.plan, tuple))
+        told = Round(tuple(key for key in proven if not self._node.is_silent(key)), self._outcome)
+        for message in (told, *(each.write for each in deliveries.values() if each.write and each.is_open)):
+            for peer in self._ranks:
+                yield peer, message
+        if self.failure is not SUPERSEDED:
+            for key, replica in self._replicas.items():
+                yield replica.entry.lead, self._request(replica, deliveries.get(key))
+
+    def _request(self, replica: _Replica, delivery: _Delivery | None) -> Request:
+        offer = delivery.offer if delivery and delivery.is_open else None
+        return Request(self._epoch, self._node.me, offer, replica.unused, replica.fault or self.failure)
+
+    def _failure_of_ranks(self, number: int) -> Failure | None:
+        for rank, (key, progress) in enumerate(self._progress.items()):
+            if progress.failure and (progress.round == number or progress.failure.kind == "ChannelClosed"):
+                return Failure(progress.failure.kind, f"trainer rank {rank}: {progress.failure.text}")
+            if progress.round > number or (progress.round == number and not progress.waiting):
+                return Failure("TransportError", f"trainer rank {rank} left the sync before its end")
+            if self._node.is_silent(key):
+                return Failure("SyncTimeout", f"trainer rank {rank} {self._node.describe_silence(key)}")
+        return None
+
+    # ---- One round ----
+
+    def _run(self, number: int) -> None:
+        now = self._node.now
+        if not self._round:
+            self._round = _Round(number, self._progress[self._ranks[0].key].step, now)
+            self._reserve(self._round)
+        this = self._round
+        if not this.version:
+            if self._reserving_since is not None and now - self._reserving_since < self._store_patience_s:
+                return
+            this.version = self.highest = self.highest + 1
+        if not this.deliveries and not self._gather(this):
+            return
+        if self._is_outnumbered(this):
+            self._withdraw(this)
+            this.version = self.highest = self.highest + 1
+
+        pending = [each for each in this.deliveries.values() if each.is_open]
+        for delivery in pending:
+            self._follow(this, delivery)
+        pending = [each for each in pending if each.is_open]
+        if sum(each.delivered for each in this.deliveries.values()) >= self._min_replicas:
+            for delivery in pending if all(each.replica.reply.busy_for == this.version for each in pending) else ():
+                delivery.failure = _BUSY
+        if not any(each.is_open for each in pending):
+            self._finish(number, None)
+
+    @property
+    def _store_patience_s(self) -> float:
+        return min(STORE_PATIENCE_S, self._node.timeout_s)
+
+    def _reserve(self, this: _Round) -> None:
+        def done(roster: Roster | None) -> None:
+            self._reserving_since = None
+            if roster and self._round is this and not this.version and roster.version > self.highest:
+                this.version = roster.version
+            if roster:
+                self.update(roster)
+
+        if self._reserving_since is None:
+            self._reserving_since = self._node.now
+            self._scout.reserve(self.highest, done)
+
+    def _gather(self, this: _Round) -> bool:
+        """Starts the deliveries once enough replicas have joined, or the time for that is up."""
+        present = [replica for replica in self._replicas.values() if not self._has_left(replica)]
+        joined = sum(not self._node.is_silent(each.key) and not each.reply.failure for each in present)
+        if joined < self._min_replicas and self._node.now - this.since < self._node.timeout_s:
+            return False
+        for replica in present:
+            this.deliveries[replica.key] = _Delivery(replica, self._node.now)
+            if isinstance(replica.plan, Failure) and not replica.fault:
+                self._prove(replica)
+        return True
+
+    def _is_outnumbered(self, this: _Round) -> bool:
+        """Whether a replica knows this version from an earlier group, while it is not too late to take another."""
+        deliveries = this.deliveries.values()
+        return not any(each.write or each.delivered for each in deliveries) and any(
+            each.replica.reply.highest >= this.version > each.replica.reply.accepted for each in deliveries
+        )
+
+    def _withdraw(self, this: _Round) -> None:
+        for delivery in this.deliveries.values():
+            if delivery.offer and not delivery.write:
+                delivery.replica.unused = this.version
+            delivery.offer = None
+
+    def _follow(self, this: _Round, delivery: _Delivery) -> None:
+        replica, reply, now = delivery.replica, delivery.replica.reply, self._node.now
+        state = reply.state if reply.accepted == this.version and reply.epoch == self._epoch else None
+        if state == "whole":
+            delivery.delivered = True
+            return
+        if not delivery.offer and isinstance(replica.plan, tuple):
+            delivery.offer = Offer(this.version, this.step, replica.plan, self._witnesses)
+        if state == "granted" and not delivery.write:
+            delivery.write = Write(this.number, this.version, replica.key, reply.targets)
+
+        # Planning is ours, each rank watches its own writes, and a busy replica is alive.
+        writing = delivery.write and any(replica.key not in each.written for each in self._progress.values())
+        if not delivery.offer or writing or reply.busy_for == this.version:
+            delivery.since = now
+        delivery.failure = self._failure_of(delivery, this.version, state)
+
+    def _failure_of(self, delivery: _Delivery, version: int, state: str | None) -> Failure | None:
+        replica, reply = delivery.replica, delivery.replica.reply
+        if replica.key not in self._replicas:
+            return Failure("TransportError", "it has left, or another replica has taken its name")
+        if reply.failure:
+            return reply.failure
+        if self._node.is_silent(replica.key):
+            return Failure("SyncTimeout", f"its rank 0 {self._node.describe_silence(replica.key)}")
+        if isinstance(replica.plan, Failure):
+            return replica.plan
+        for rank, progress in enumerate(self._progress.values()):
+            if failure := dict(progress.unwritable).get(replica.key):
+                return Failure(failure.kind, f"trainer rank {rank} could not write: {failure.text}")
+        if state == "dropped" or (state is None and reply.highest >= version):
+            return Failure(
+                "TransportError", (state and reply.detail) or f"it gave version {version} up before it was whole"
+            )
+        if self._node.now - delivery.since >= self._node.timeout_s:
+            missing = "its count is not full" if delivery.write else f"no grant from its {reply.detail or 'rank 0'}"
+            return Failure("SyncTimeout", f"{missing} after {self._node.timeout_s:g} s")
+        return None
+
+    def _finish(self, number: int, failure: Failure | None) -> None:
+        this, self._round = self._round or _Round(number, None, 0), None
+        self._withdraw(this)
+        deliveries = sorted(this.deliveries.values(), key=lambda each: each.replica.name)
+        delivered = tuple((each.replica.name, each.replica.key) for each in deliveries if each.delivered)
+        failures = {each.replica: each.failure for each in deliveries if each.failure}
+        for replica in failures:
+            replica.reported = True
+        room = MAX_TEXT_BYTES // max(len(failures), 1)
+        failed = tuple((replica.name, clip(why.text, room)) for replica, why in failures.items())
+        if not failure and len(delivered) < self._min_replicas:
+            failure = self._shortfall(this.version, len(delivered), failures, failed)
+        unplannable = tuple((each.name, each.key) for each in failures if each.fault)
+        self._outcome = Outcome(number, this.version, delivered, failed, unplannable, failure)
+
+    def _shortfall(
+        self, version: int, delivered: int, failures: Mapping[_Replica, Failure], failed: Sequence[tuple[str, str]]
+    ) -> Failure:
+        lines = [f"version {version} reached {delivered} replicas, and min_replicas is {self._min_replicas}"]
+        lines += (f"replica {name!r}: {reason}" for name, reason in failed)
+        kinds: set[Kind] = {failure.kind for failure in failures.values()}
+        if delivered + len(failed) < self._min_replicas:
+            kinds.add("SyncTimeout")
+            lines.append(
+                f"no other replica joined within {self._node.timeout_s:g} s; check that they are running, "
+                "with the same channel name and the same store or Ray namespace"
+            )
+        kind: Kind = (
+            "PlanError" if "PlanError" in kinds else "SyncTimeout" if "SyncTimeout" in kinds else "TransportError"
+        )
+        return Failure(kind, clip("\n".join(lines), 2 * MAX_TEXT_BYTES))
+
+
+SUPERSEDED = Failure("Superseded", "a newer trainer group has taken this channel over, so this one must stop")
+_BUSY = Failure("SyncTimeout", "busy: it is written in place, and was not waiting in swap(min_version=...)")

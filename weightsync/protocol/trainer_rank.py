@@ -1,0 +1,118 @@
+"""One rank of the trainer group: it enters a round, writes where it is told to, and waits for the outcome."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from weightsync.engine import Descriptor
+from weightsync.protocol.messages import Failure, Message, Outcome, Peer, Progress, Round, Write, clip
+from weightsync.protocol.node import Letter, Node
+
+_MAX_REASON_BYTES = 160
+
+
+class Writer(Protocol):
+    """This rank's routes. Callbacks come later, as inputs of their own."""
+
+    def keep(self, replicas: Sequence[int]) -> None:
+        """Plans for these replicas, and drops what it has for any other."""
+
+    def write(
+        self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
+    ) -> None: ...
+
+    def moved(self, replica: int) -> int | None:
+        """A number that grows while the write makes progress, or None while it is being planned."""
+
+    def abort(self, replica: int) -> None:
+        """Stops the write at once. It reads no more of the weights."""
+
+
+@dataclass(slots=True)
+class _Writing:
+    moved: int | None
+    moved_at: float
+
+
+class TrainerRank:
+    def __init__(self, node: Node, lead: Peer, writer: Writer) -> None:
+        self.failure: Failure | None = None
+        """Set it to fail the rounds that this rank is in, or is needed for."""
+        self._node, self._lead, self._writer = node, lead, writer
+        self._told = Round()
+        self._round = 0
+        self._waiting = False
+        self._step: int | None = None
+        self._writing: dict[int, _Writing] = {}
+        self._ended: dict[int, Failure | None] = {}
+
+    def enter(self, step: int | None) -> None:
+        """The weights may be read from now until `leave`."""
+        self._round += 1
+        self._waiting, self._step, self._ended = True, step, {}
+
+    def outcome(self) -> Outcome | None:
+        outcome, lead = self._told.outcome, self._lead.key
+        if outcome.round == self._round:
+            return outcome
+        if outcome.round > self._round:
+            return Outcome(
+                failure=Failure("SyncTimeout", "the other trainer ranks gave this sync up without this rank")
+            )
+        if self._node.is_silent(lead):
+            return Outcome(failure=Failure("SyncTimeout", f"trainer rank 0 {self._node.describe_silence(lead)}"))
+        return None
+
+    def leave(self) -> None:
+        """Ends the round, with or without an outcome."""
+        outcome = self._told.outcome
+        delivered = {replica for _, replica in outcome.delivered} if outcome.round == self._round else set()
+        for replica in self._writing.keys() - delivered:
+            self._writer.abort(replica)
+        self._waiting, self._writing = False, {}
+
+    def receive(self, sender: int, message: Message) -> None:
+        if sender != self._lead.key:
+            return
+        if isinstance(message, Round):
+            if message.replicas != self._told.replicas:
+                self._writer.keep(message.replicas)
+            self._told = message
+        elif isinstance(message, Write) and self._waiting and message.round == self._round:
+            if message.replica not in self._writing and message.replica not in self._ended:
+                self._start(message)
+
+    def advance(self) -> Iterator[Letter]:
+        for replica, writing in list(self._writing.items()):
+            moved = self._writer.moved(replica)
+            if moved is None or moved != writing.moved:
+                writing.moved, writing.moved_at = moved, self._node.now
+            elif self._node.now - writing.moved_at >= self._node.timeout_s:
+                self._end(replica, Failure("SyncTimeout", f"no byte has moved for {self._node.timeout_s:g} s"))
+
+        ended = self._ended.items() if self._waiting else ()
+        yield (
+            self._lead,
+            Progress(
+                round=self._round,
+                waiting=self._waiting,
+                step=self._step,
+                written=tuple(replica for replica, failure in ended if not failure),
+                unwritable=tuple((replica, failure) for replica, failure in ended if failure),
+                failure=self.failure,
+            ),
+        )
+
+    def _start(self, write: Write) -> None:
+        def done(failure: Failure | None) -> None:
+            if self._writing.get(write.replica) is writing:
+                self._end(write.replica, failure)
+
+        writing = self._writing[write.replica] = _Writing(None, self._node.now)
+        self._writer.write(write.replica, write.version, write.targets, done)
+
+    def _end(self, replica: int, failure: Failure | None) -> None:
+        del self._writing[replica]
+        if failure:
+            self._writer.abort(replica)
+        self._ended[replica] = failure and Failure(failure.kind, clip(failure.text, _MAX_REASON_BYTES))
