@@ -8,20 +8,20 @@
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-NATIVE := $(wildcard _native/*.pyx _native/*.pxd _native/src/*)
 
-.PHONY: demo test bench lint native libfabric clean FORCE
+.PHONY: demo test bench lint libfabric clean FORCE
 .DELETE_ON_ERROR:
+# Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
 
-demo: native
+demo: .venv/job.done build/native.done
 	$(BIN)/weightsync run configs/demo.yaml --prepare
 	scripts/isolate $(BIN)/weightsync run configs/demo.yaml
 
-test: libfabric .venv/dev.done native
+test: libfabric .venv/dev.done build/native.done
 	scripts/isolate $(BIN)/python -m pytest $(ARGS)
 
-bench: libfabric .venv/nixl.done native
+bench: libfabric .venv/job.done .venv/nixl.done build/native.done
 	scripts/isolate $(BIN)/weightsync bench sync $(ARGS)
 
 # mypy cannot follow the way that setup.py maps folders to packages, so it reads a tree of links.
@@ -32,8 +32,6 @@ lint: .venv/dev.done
 	@ln -s $(addprefix ../../../,$(wildcard weightsync/*) _native rollout trainers) build/typed/weightsync
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p weightsync
 
-native: build/native.done
-
 libfabric:
 	@scripts/install-libfabric
 
@@ -43,19 +41,16 @@ clean:
 .venv/pyvenv.cfg:
 	@scripts/make-venv .venv
 
-.venv/job.done: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) 'setuptools>=77' 'Cython>=3.1' --editable '.[job]'
-	@touch $@
+# Installing also compiles.
+.venv/job.done .venv/dev.done: .venv/%.done: pyproject.toml constraints.txt | .venv/pyvenv.cfg build/libfabric.sum
+	$(INSTALL) 'setuptools>=77' 'Cython>=3.1' --editable '.[$*]'
+	@touch $@ build/native.done
 
-.venv/dev.done: .venv/job.done
-	$(INSTALL) --editable '.[dev]'
-	@touch $@
+# Its dependencies could replace torch. Without it, the benchmark skips NIXL and says so.
+.venv/nixl.done: constraints.txt | .venv/pyvenv.cfg
+	-$(INSTALL) --no-deps nixl-cu12 && touch $@
 
-# Its dependencies would replace torch. Without it, the benchmark skips NIXL and says so.
-.venv/nixl.done: .venv/job.done
-	$(INSTALL) --no-deps nixl-cu12 && touch $@ || true
-
-build/native.done: .venv/job.done setup.py $(NATIVE) build/libfabric.sum
+build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxd _native/src/*) build/libfabric.sum
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
 	@touch $@
 

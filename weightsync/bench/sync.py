@@ -51,7 +51,8 @@ def run(names: Sequence[str], parts: Collection[str], nbytes: int, rounds: int, 
     skipped = {name: reason for name in names if (reason := why_missing(name))}
     model = llama(nbytes)
     trials = [Trial(name, METHODS[name], model) for name in names if name not in skipped]
-    timings, footprints = {}, {}
+    timings: dict[Trial, Timing] = {}
+    footprints = {}
     if "methods" in parts and trials:
         say(f"Timing {', '.join(trial.name for trial in trials)}")
         with _ray_for(trials):
