@@ -27,16 +27,7 @@ class Rollout:
     """Runs as a Ray actor."""
 
     def __init__(
-        self,
-        config: PreTrainedConfig,
-        *,
-        channel: str,
-        replica: str,
-        transport: str,
-        dtype: str,
-        device: str,
-        threads: int,
-        seed: int,
+        self, config: PreTrainedConfig, *, replica: str, dtype: str, device: str, threads: int, seed: int
     ) -> None:
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
@@ -44,8 +35,11 @@ class Rollout:
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
         self._model: nn.Module = model.eval()
-        self._receiver = Receiver(self._model, channel, replica=replica, transport=transport)
+        self._replica = replica
         self._pauses_s: list[float] = []
+
+    def start(self, *, channel: str, transport: str) -> None:
+        self._receiver = Receiver(self._model, channel, replica=self._replica, transport=transport)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], *, group_size: int, num_tokens: int, min_version: int

@@ -23,7 +23,7 @@ import pytest
 
 RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 START_TIMEOUT_S = 180
-STOP_TIMEOUT_S = 20
+STOP_TIMEOUT_S = 5
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import secrets
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -37,14 +37,27 @@ def connect() -> Iterator[None]:
         os.environ.update(_LOCAL_ENVIRONMENT)
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray leaves one in the user's home.
         ray_constants.ENABLE_RAY_CLUSTER = False  # This process read the switch when it imported Ray.
-    try:
+    namespace = f"weightsync-{secrets.token_hex(8)}"
+    with ExitStack() as cleanup:
+        cleanup.callback(ray.shutdown)
         try:
-            ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(
+                address, namespace=namespace, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
+            )
         except ConnectionError as error:
             raise JobError(f"cannot connect to Ray at {address}: {error}") from None
+        if address != "local":
+            cleanup.callback(_empty_namespace)
         yield
-    finally:
-        ray.shutdown()
+
+
+def _empty_namespace() -> None:
+    """The store's actor outlives its users by design, so it would stay on a shared cluster for ever."""
+    with suppress(ray.exceptions.RayError):  # The cluster itself may be what failed.
+        for _ in range(2):  # A rank that outlasts the store by a moment starts another.
+            for name in ray.util.list_named_actors():
+                with suppress(ValueError):  # It has ended since it was listed.
+                    ray.kill(ray.get_actor(name))
 
 
 def _current_address() -> str:

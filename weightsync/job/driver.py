@@ -62,22 +62,23 @@ class Job:
         if config.device == "cuda":
             cluster.require_gpus(num_actors)
         # Whole CPUs are not reserved, so that a small machine can hold more actors than it has cores.
-        actor = ray.remote(num_cpus=0, num_gpus=int(config.device == "cuda"))
+        resources = {"num_cpus": 0, "num_gpus": int(config.device == "cuda")}
         threads = max(1, int(ray.cluster_resources().get("CPU", 0)) // num_actors)
         channel = f"policy-{uuid4().hex[:8]}"  # Jobs may share a Ray namespace.
 
+        def actor(cls: type, name: str) -> Any:
+            return ray.remote(cls).options(name=f"{channel}/{name}", **resources)
+
         self._trainers = {
-            f"trainer-{rank}": actor(Trainer).remote(
+            f"trainer-{rank}": actor(Trainer, f"trainer-{rank}").remote(
                 rank, dp=config.trainer.dp, fsdp=config.trainer.fsdp, device=config.device, threads=threads
             )
             for rank in range(config.trainer_ranks)
         }
-        self._rollouts: dict[str, Any] = {
-            f"rollout-{index}": actor(rollout_class).remote(
+        self._rollouts = {
+            f"rollout-{index}": actor(rollout_class, f"rollout-{index}").remote(
                 policy.config,
-                channel=channel,
                 replica=f"rollout-{index}",
-                transport=config.transport,
                 dtype=config.rollout.dtype,
                 device=config.device,
                 threads=threads,
@@ -98,7 +99,7 @@ class Job:
             seed=config.seed,
             timeout_s=config.timeout_s,
         )
-        self._call(self._rollouts, "__ray_ready__")
+        self._call(self._rollouts, "start", channel=channel, transport=config.transport)
 
     def train(self) -> Iterator[Step]:
         self._sync(step=0)

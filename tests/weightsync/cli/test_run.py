@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM
 
 from tests.ray_cluster import RAY, stop_tree
 from weightsync.cli import main
-from weightsync.config import read
 
 TINY = Path(__file__).parents[3] / "configs" / "tiny.yaml"
 RUN = [str(Path(sys.executable).with_name("weightsync")), "run"]
@@ -25,7 +24,7 @@ RUN = [str(Path(sys.executable).with_name("weightsync")), "run"]
 
 def tiny(folder, **changes):
     path = folder / "job.yaml"
-    path.write_text(yaml.safe_dump(read(TINY) | changes))
+    path.write_text(yaml.safe_dump(yaml.safe_load(TINY.read_text()) | changes))
     return str(path)
 
 
@@ -99,7 +98,9 @@ def is_alive(process):
     return False
 
 
-def test_ray_job_submit(ray_head, tmp_path):
+def test_ray_job_submit(ray_head, ray_namespace, tmp_path):
+    import ray
+
     tiny(tmp_path, steps=3, output=str(tmp_path / "saved"))
     submit = [*RAY, "job", "submit", "--address", ray_head.dashboard, "--working-dir", tmp_path]
 
@@ -111,6 +112,8 @@ def test_ray_job_submit(ray_head, tmp_path):
     # Its actors ran on the head, and not on a second Ray that the job started for itself.
     logs = Path(ray_head.environment["RAY_TMPDIR"], "ray", "session_latest", "logs")
     assert any(":actor_name:Trainer" in log.read_text() for log in logs.glob("worker-*.out"))
+    left = ray.util.list_named_actors(all_namespaces=True)
+    assert [actor for actor in left if actor["namespace"].startswith("weightsync-")] == []
 
 
 def test_prepare_stops_before_ray(capsys):

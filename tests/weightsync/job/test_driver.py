@@ -3,7 +3,7 @@ from statistics import fmean
 
 import pytest
 
-from weightsync.config import read
+from weightsync.config import load
 from weightsync.job.cluster import JobError
 from weightsync.job.config import RunnableConfig
 from weightsync.job.driver import Job
@@ -15,7 +15,7 @@ CHANCE = 1 / 8
 
 
 def tiny(max_staleness=1, **trainer):
-    settings = read(TINY)
+    settings = load(TINY, RunnableConfig).model_dump()
     settings["trainer"] |= {"fsdp": 1, **trainer}
     settings["rollout"]["replicas"] = 1
     config = RunnableConfig(**settings | {"max_staleness": max_staleness})
