@@ -46,7 +46,7 @@ class Landing:
         """After the station."""
         self._allocator.stop(FAREWELL_S)
         with self._swapping:
-            self._buffers.drop_spare()
+            self._buffers.close()
 
     def _report(self, future: Future[None], done: Callable[[Failure | None], None]) -> None:
         self._station.when_done(future, lambda _: done(Failure.of(error) if (error := future.exception()) else None))

@@ -46,6 +46,10 @@ class Buffers(ABC):
     @abstractmethod
     def make_spare(self) -> None: ...
 
+    @abstractmethod
+    def close(self) -> None:
+        """Lets go of all memory but the weights' own. It may be called again."""
+
     def follow(self, shards: Sequence[Shard]) -> None:
         """Takes in that the same boxes may now lie elsewhere, or raises `PlanError`."""
         pairs = zip(shards, _places(shards), self.places, strict=True)
@@ -92,6 +96,11 @@ class Flip(Buffers):
         spare = self._memories[1 - self._weights.exchanges % 2] = _allocate(self.manifest)
         self._parked = spare.map()
 
+    def close(self) -> None:
+        if self._memories:
+            self.drop_spare()
+            self._memories.clear()  # A mapping needs no descriptor.
+
 
 class Copy(Buffers):
     """Versions land, packed, in shared memory. A swap copies them to the weights, wherever those are by then."""
@@ -101,14 +110,14 @@ class Copy(Buffers):
     def __init__(self, shards: Sequence[Shard]) -> None:
         super().__init__(Layout.packed(shards).manifest)
         self.follow(shards)
-        self.make_spare()
+        self._memories = [_allocate(self.manifest)]
 
     @property
     def memories(self) -> Sequence[SharedMemory]:
-        return (self._spare,)
+        return self._memories
 
     def swap(self, version: int) -> None:
-        mapping = self._spare.mapping
+        mapping = self._memories[0].mapping
         if self._unpacking is not None:
             kernels.run(self._unpacking, src_base=mapping.pointer)
         for address, tensor in self._on_devices:
@@ -116,10 +125,14 @@ class Copy(Buffers):
             tensor.copy_(packed.view(tensor.shape))
 
     def drop_spare(self) -> None:
-        self._spare.discard()
+        self._memories[0].discard()
 
     def make_spare(self) -> None:
-        self._spare = _allocate(self.manifest)
+        self._memories = [_allocate(self.manifest)]
+
+    def close(self) -> None:
+        while self._memories:
+            self._memories.pop().discard()
 
     def follow(self, shards: Sequence[Shard]) -> None:
         rows = self.manifest.distinct.tolist()
@@ -147,6 +160,7 @@ class InPlace(Buffers):
     def swap(self, version: int) -> None: ...
     def drop_spare(self) -> None: ...
     def make_spare(self) -> None: ...
+    def close(self) -> None: ...
 
 
 def make_buffers(shards: Sequence[Shard], mode: Mode) -> Buffers:

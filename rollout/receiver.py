@@ -1,16 +1,17 @@
 """The receiving side of a channel."""
 
 import math
-import operator
 import secrets
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Self
 
+from weightsync.channel import arguments
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station, close_when_dropped
 from weightsync.channel.store import StoreLike
+from weightsync.channel.turn import Turn
 from weightsync.engine import Transports
 from weightsync.errors import PlanError
 from weightsync.layout import Layout, check_writable
@@ -45,12 +46,14 @@ class Receiver:
         frozen: str | Iterable[str] = (),
         timeout: float = 60.0,
     ) -> None:
+        rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
         self._watch = Watch(weights)
-        self._frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
+        self._frozen = _globs(frozen)
         shards = self._shards()
-        self.replica = _name(replica, rank, world_size, shards)
+        self.replica = _name(replica, world_size, shards)
         """The name under which trainers report this replica."""
         self._station = station = Station(channel, store, transport, timeout, self.replica)
+        landing = None
         try:
             self._buffers = make_buffers(shards, mode)
             self.mode = self._buffers.mode
@@ -62,6 +65,8 @@ class Receiver:
             listing = station.meet(self._buffers.manifest, rank, world_size, terms)
         except BaseException:
             station.close()
+            if landing:
+                landing.close()
             raise
         with station:
             self._rank = ReplicaRank(station.node, listing.entry.lead, rank, landing, inplace=inplace)
@@ -71,6 +76,7 @@ class Receiver:
                 station.node.machines.append(lead)
                 station.keep_up(partial(_keep_up, station, listing, lead))
         self._is_stale = False
+        self._turn = Turn("swap")
         self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None)
         close_when_dropped(self, self._close)
 
@@ -90,9 +96,41 @@ class Receiver:
         It waits for a transfer only if the weights are older than `min_version`: for `timeout` seconds, or by default
         for as long as the trainer is alive.
         """
+        min_version = None if min_version is None else arguments.integer("min_version", min_version)
+        with self._turn:
+            return self._meet(min_version, arguments.patience_s(timeout))
+
+    def wait(self, min_version: int, *, timeout: float | None = None) -> int:
+        """Returns once `swap` has `min_version` or a newer one to serve, and changes no weights.
+
+        Any one rank may call it, from any thread. With mode="inplace" it returns once the trainer offers the version.
+        """
+        station, rank = self._station, self._rank
+        min_version, timeout = arguments.integer("min_version", min_version), arguments.patience_s(timeout)
+        station.check_open()
+        with station:
+            wait = rank.start_wait(min_version, timeout)
+            try:
+                result = station.until(partial(rank.poll_wait, wait), timeout)
+            finally:
+                rank.end_wait(wait)
+        if isinstance(result, Failure):
+            raise result.error()
+        return result
+
+    def close(self) -> None:
+        """Leaves the channel, and frees the spare buffer. The weights stay valid."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _meet(self, min_version: int | None, timeout: float | None) -> int:
         station, rank = self._station, self._rank
         station.check_open()
-        min_version = None if min_version is None else operator.index(min_version)
         if self.mode == "inplace" and min_version is not None:
             self._follow_weights()
         with station.lock:
@@ -119,33 +157,6 @@ class Receiver:
         if failure:
             raise failure.error()
         return served.version
-
-    def wait(self, min_version: int, *, timeout: float | None = None) -> int:
-        """Returns once `swap` has `min_version` or a newer one to serve, and changes no weights.
-
-        Any one rank may call it, from any thread. With mode="inplace" it returns once the trainer offers the version.
-        """
-        station, rank = self._station, self._rank
-        station.check_open()
-        with station:
-            wait = rank.start_wait(operator.index(min_version), timeout)
-            try:
-                result = station.until(partial(rank.poll_wait, wait), timeout)
-            finally:
-                rank.end_wait(wait)
-        if isinstance(result, Failure):
-            raise result.error()
-        return result
-
-    def close(self) -> None:
-        """Leaves the channel, and frees the spare buffer. The weights stay valid."""
-        self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _shards(self) -> list[Shard]:
         shards = [
@@ -175,11 +186,14 @@ class Receiver:
         return error
 
 
-def _name(replica: str | None, rank: int, world_size: int, shards: Sequence[Shard]) -> str:
-    if not 0 <= rank < world_size <= MAX_REPLICA_RANKS:
-        raise ValueError(
-            f"need 0 <= rank < world_size <= {MAX_REPLICA_RANKS}, not rank={rank}, world_size={world_size}"
-        )
+def _globs(frozen: str | Iterable[str]) -> tuple[str, ...]:
+    globs = tuple(frozen) if isinstance(frozen, Iterable) and not isinstance(frozen, str) else (frozen,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f'frozen must be glob patterns of names, such as ["visual.*"], not {frozen!r}')
+    return globs
+
+
+def _name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
     if replica is not None:
         if not (isinstance(replica, str) and replica.isprintable() and 0 < len(replica.encode()) <= MAX_NAME_BYTES):
             raise ValueError(f"replica must be a printable name of 1 to {MAX_NAME_BYTES} bytes, not {replica!r}")

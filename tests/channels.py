@@ -13,6 +13,7 @@
 `values` depends only on a tensor's name, its shape and a seed, so it is a reference that knows nothing of any plan.
 """
 
+import itertools
 import threading
 import time
 import zlib
@@ -26,6 +27,7 @@ import torch
 import torch.distributed as dist
 
 import weightsync as ws
+from weightsync.engine import Batch
 
 PATIENCE_S = 120.0
 """For what must happen."""
@@ -222,3 +224,19 @@ def deliver(sender, *receivers, step=None):
 
 def _version(receiver):
     return (receiver[0] if isinstance(receiver, Ranks) else receiver).version
+
+
+def break_write(monkeypatch, number):
+    """Makes one of this process's next writes fail, as a broken link would. The first has number 1."""
+    submit, numbers = Batch.submit, itertools.count(1)
+
+    def submit_or_fail(batch, **options):
+        if next(numbers) != number:
+            return submit(batch, **options)
+        return in_background(_raise, ws.TransportError("the link broke"))
+
+    monkeypatch.setattr(Batch, "submit", submit_or_fail)
+
+
+def _raise(error):
+    raise error

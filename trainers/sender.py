@@ -1,7 +1,6 @@
 """The sending side of a channel."""
 
 import logging
-import operator
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -11,12 +10,14 @@ from typing import Self
 
 import torch.distributed as dist
 
+from weightsync.channel import arguments
 from weightsync.channel.station import FAREWELL_S, Station, close_when_dropped
 from weightsync.channel.store import StoreDown, StoreLike
+from weightsync.channel.turn import Turn
 from weightsync.channel.worker import Worker
 from weightsync.engine import Transports
 from weightsync.errors import PlanError, WeightSyncError
-from weightsync.protocol.messages import MAX_TRAINER_RANKS, Failure, Outcome
+from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failure, Outcome
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
 from weightsync.trainers.routes import Routes, Tally
@@ -67,8 +68,7 @@ class Sender:
         timeout: float = 60.0,
     ) -> None:
         rank, world_size = _place_in_group(rank, world_size)
-        if min_replicas < 0:
-            raise ValueError(f"min_replicas cannot be negative, and it is {min_replicas}")
+        min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
         self._source = Source(weights)
         self._station = station = Station(channel, store, transport, timeout, replica=None)
         try:
@@ -80,6 +80,7 @@ class Sender:
         self._routes = Routes(station, rank, listing.manifests)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
+        self._turn = Turn("sync")
         with station:
             self._rank = TrainerRank(station.node, listing.entry.lead, self._routes)
             self._lead = Scout(station, listing, self._routes, min_replicas).lead if rank == 0 else None
@@ -93,16 +94,18 @@ class Sender:
         It returns when each replica holds the version whole or has failed, and raises if fewer than `min_replicas` hold
         it. `step` is the caller's own number, which travels with the weights.
         """
-        return self._round(*self._prepare(step, snapshot=False))
+        with self._turn:
+            return self._round(*self._prepare(step, snapshot=False))
 
     def sync_async(self, step: int | None = None) -> Future[SyncReport]:
         """Like `sync`, but from a snapshot: it returns as soon as the weights may change again.
 
         The next call on this sender waits for the sync, and raises its error if nobody has read it from the future.
         """
-        prepared = self._prepare(step, snapshot=True)
-        self._pending = _ReportFuture()
-        return self._background.submit(partial(self._round, *prepared), self._pending)
+        with self._turn:
+            prepared = self._prepare(step, snapshot=True)
+            self._pending = _ReportFuture()
+            return self._background.submit(partial(self._round, *prepared), self._pending)
 
     def close(self) -> None:
         """Finishes any sync in flight, and tells the replicas that no more versions will come."""
@@ -133,7 +136,7 @@ class Sender:
 
     def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Placement | PlanError, int | None, float, float]:
         self._station.check_open()
-        step = None if step is None else operator.index(step)
+        step = None if step is None else arguments.integer("step", step, -arguments.INT64_MAX)
         self._settle()
         called_at = time.monotonic()
         try:
@@ -143,6 +146,7 @@ class Sender:
 
     def _round(self, source: Placement | PlanError, step: int | None, called_at: float, ready_at: float) -> SyncReport:
         with self._station:
+            self._station.check_open()
             self._rank.failure = Failure.of(source) if isinstance(source, PlanError) else None
             tally = self._routes.begin(source if isinstance(source, Placement) else None)
             self._rank.enter(step)
@@ -196,11 +200,7 @@ def _place_in_group(rank: int | None, world_size: int | None) -> tuple[int, int]
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     if rank is None or world_size is None:
         raise ValueError("give both rank and world_size, or neither to take them from torch.distributed")
-    if not 0 <= rank < world_size <= MAX_TRAINER_RANKS:
-        raise ValueError(
-            f"need 0 <= rank < world_size <= {MAX_TRAINER_RANKS}, not rank={rank}, world_size={world_size}"
-        )
-    return rank, world_size
+    return arguments.place(rank, world_size, MAX_TRAINER_RANKS)
 
 
 def _report(

@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -28,6 +29,11 @@ class _Call(BaseModel):
 
     lead: int
     world_size: int
+    missing: tuple[int, ...] = ()
+    """The ranks that have not answered."""
+    refused: tuple[int, ...] = ()
+    """The mailbox keys of ranks that answered but cannot be a group, for the reason in `refusal`."""
+    refusal: str = ""
 
 
 @dataclass
@@ -76,7 +82,7 @@ class Rendezvous:
 
     def meet(self, me: Member, manifest: Manifest, rank: int, world_size: int) -> Listing:
         """Returns once all ranks are here and the group is on the roster."""
-        self.until(lambda: self._directory.put_manifest(manifest) or True)
+        self._do(partial(self._directory.put_manifest, manifest))
         return self._lead(me, world_size) if rank == 0 else self._follow(me, rank, world_size)
 
     def until(self, attempt: Callable[[], T | None], late: Callable[[], str] = str) -> T:
@@ -96,23 +102,34 @@ class Rendezvous:
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 0.1)
 
+    def _do(self, action: Callable[[], None]) -> None:
+        def attempt() -> bool:
+            action()
+            return True
+
+        self.until(attempt)
+
     def _lead(self, me: Member, world_size: int) -> Listing:
         directory, lead, members = self._directory, me.mailbox.key, {0: me}
 
-        def missing() -> list[int]:
-            return [rank for rank in range(world_size) if rank not in members]
+        def missing() -> tuple[int, ...]:
+            return tuple(rank for rank in range(world_size) if rank not in members)
 
         def gather() -> int | None:
-            directory.set(self._key, _Call(lead=lead, world_size=world_size))
+            directory.set(self._key, _Call(lead=lead, world_size=world_size, missing=missing()))
             answers = {rank: directory.get(f"forming/{lead}/{rank}", Member) for rank in missing()}
             members.update((rank, member) for rank, member in answers.items() if member)
             return sum(map(bool, answers.values())) or None
 
         while missing():  # Each arrival starts the timeout again.
-            self.until(gather, lambda: f"{name_ranks(missing())} of {world_size} did not join")
+            self.until(gather, lambda: _absent(missing(), world_size))
         for rank, member in members.items():
             if member.terms != me.terms:
-                raise ValueError(f"{self._who}: rank 0 has {me.terms}, but rank {rank} has {member.terms}")
+                refusal = f"{self._who}: rank 0 has {me.terms}, but rank {rank} has {member.terms}"
+                keys = tuple(each.mailbox.key for each in members.values())
+                call = _Call(lead=lead, world_size=world_size, refused=keys, refusal=refusal)
+                self._do(partial(directory.set, self._key, call))
+                raise ValueError(refusal)
         return self.until(lambda: self._list(Group(members=tuple(members[rank] for rank in range(world_size)))))
 
     def _list(self, group: Group) -> Listing:
@@ -141,22 +158,34 @@ class Rendezvous:
         directory = self._directory
         call: _Call | None = None
 
-        def join() -> Listing | None:
+        def join() -> Listing | _Call | None:
+            """The listing once it is there, or a call that shows progress."""
             nonlocal call
             answered, call = call, directory.get(self._key, _Call)
             if not call or call.world_size != world_size:
                 return None
+            if me.mailbox.key in call.refused:
+                raise ValueError(call.refusal)
             entry = directory.roster().entry(self._replica)
             if entry and entry.lead.key == call.lead:
                 group = directory.group(call.lead)
                 return Listing(self._replica, entry, group, directory.manifests(group)) if me in group.members else None
-            if call != answered:
+            if not answered or call.lead != answered.lead:
                 directory.set(f"forming/{call.lead}/{rank}", me)
-            return None
+                return None
+            return call if call != answered else None
 
         def late() -> str:
             if call and call.world_size != world_size:
                 return f"rank {rank} has world_size={world_size}, but the last rank 0 had {call.world_size}"
-            return "rank 0 did not start, or is still waiting for other ranks"
+            if call and call.missing and rank not in call.missing:
+                return _absent(call.missing, world_size)
+            return f"rank 0 did not start, or another process has joined it as rank {rank}"
 
-        return self.until(join, late)
+        while not isinstance(joined := self.until(join, late), Listing):
+            pass  # Each arrival starts the timeout again.
+        return joined
+
+
+def _absent(ranks: Sequence[int], world_size: int) -> str:
+    return f"{name_ranks(ranks)} of {world_size} did not join"

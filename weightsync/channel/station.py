@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import ParamSpec, TypeVar
 
+from weightsync.channel import arguments
 from weightsync.channel.directory import Directory, Member
 from weightsync.channel.rendezvous import Listing, Rendezvous
 from weightsync.channel.store import StoreLike, open_store
@@ -40,8 +41,8 @@ class Station:
     ) -> None:
         if not isinstance(channel, str) or not channel:
             raise ValueError(f"channel must be a name, not {channel!r}")
-        if not 0 < timeout_s < float("inf"):
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout_s!r}")
+        timeout_s = arguments.silence_s(timeout_s)
+        self._owner = "Sender" if replica is None else "Receiver"
         self.directory = Directory(open_store(store, timeout_s), channel)
         self.lock = threading.RLock()
         self.closed = False
@@ -81,7 +82,11 @@ class Station:
 
     def __enter__(self) -> None:
         self.lock.acquire()
-        self.read_clock()
+        try:
+            self.read_clock()
+        except BaseException:  # Ctrl-C. A lock that stayed taken would stop `close`.
+            self.lock.release()
+            raise
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -109,7 +114,7 @@ class Station:
         self._step()
         while (result := poll()) is None:
             if self.closed:
-                raise WeightSyncError("it was closed while this call was waiting")
+                raise WeightSyncError(f"this {self._owner} was closed while the call was waiting")
             left_s = deadline - self.node.now
             if not self._changed.wait(left_s if 0 < left_s < MAX_TICK_S else MAX_TICK_S):
                 self.read_clock()
@@ -186,7 +191,7 @@ class Station:
 
     def check_open(self) -> None:
         if self.closed:
-            raise WeightSyncError("it has been closed; make a new one")
+            raise WeightSyncError(f"this {self._owner} has been closed; make a new one")
 
     def close(self, farewell: Callable[[], object] | None = None) -> None:
         """Lets the last messages out, makes a last call on the store's thread, and stops."""
@@ -195,7 +200,7 @@ class Station:
                 return
             self.closed = True
             self._changed.notify_all()
-            lines = [line for key, line in self._lines.items() if not self.node.is_silent(key)]
+            lines = [line for key, line in self._lines.items() if self._is_listening(key)]
             unsent = [future for line in lines for _, future in line.unsent]
         self._stopping.set()
         self._ticker.join()
@@ -204,6 +209,9 @@ class Station:
         self.store_worker.stop(FAREWELL_S)
         wait(unsent, FAREWELL_S)
         self.engine.close()
+
+    def _is_listening(self, key: int) -> bool:
+        return not self.node.is_silent(key) and self.node.contacts[key].lost_at is None
 
 
 class _Line:
