@@ -3,7 +3,9 @@
 import logging
 import os
 import secrets
+import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -46,6 +48,8 @@ def connect() -> Iterator[None]:
             )
         except ConnectionError as error:
             raise JobError(f"cannot connect to Ray at {address}: {error}") from None
+        # Ray's own handler dumps a native stack, as for a crash. `ray job stop` is as orderly as Ctrl-C.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         if address != "local":
             cleanup.callback(_empty_namespace)
         yield
