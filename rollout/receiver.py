@@ -50,6 +50,8 @@ class Receiver:
         self._watch = Watch(weights)
         self._frozen = _globs(frozen)
         shards = self._shards()
+        if world_size == 1 and not shards:
+            raise PlanError("there is nothing to receive: `weights` is empty, or `frozen` matches every name")
         self.replica = _name(replica, world_size, shards)
         """The name under which trainers report this replica."""
         self._station = station = Station(channel, store, transport, timeout, self.replica)

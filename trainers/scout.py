@@ -45,4 +45,4 @@ class Scout:
         if roster := self._listing.keep_up(station.directory, lambda each: each.without(gone).knowing(0, highest)):
             station.as_input(self.lead.update)(roster)
             for key in gone:
-                station.directory.delete(f"group/{key}")
+                station.directory.delete_group(key)

@@ -42,7 +42,7 @@ class SyncReport:
     """What this rank put on the wire."""
     seconds: float
     stages: dict[str, float]
-    """Seconds in `prepare` (checks, and any snapshot), `grant` (other ranks, replicas, any planning), `write`, `ack`."""
+    """Seconds in `prepare` (checks, any snapshot), `grant` (other ranks, replicas, any planning), `write`, `ack`."""
     transports: dict[str, str]
     """By delivered replica."""
 

@@ -1,9 +1,9 @@
 """A channel's keys in the store, under `weightsync/<channel>/`:
 
-roster                  who is on the channel, and its newest version
-group/<lead's key>      the ranks of a trainer group or a replica
-manifest/<digest>       each distinct manifest, once
-forming/...             while a group gathers (rendezvous.py)
+roster                         who is on the channel, and its newest version
+group/<lead's key>             the ranks of a trainer group or a replica
+group/<lead's key>/<digest>    each distinct manifest of theirs, once
+forming/...                    while a group gathers (rendezvous.py)
 """
 
 from collections.abc import Callable, Iterable
@@ -40,6 +40,14 @@ class Group(BaseModel):
     @property
     def mailboxes(self) -> list[Peer]:
         return [member.mailbox for member in self.members]
+
+    @property
+    def lead(self) -> Peer:
+        return self.members[0].mailbox
+
+    @property
+    def digests(self) -> set[str]:
+        return {member.manifest for member in self.members}
 
 
 class Directory:
@@ -89,23 +97,29 @@ class Directory:
 
     def put_group(self, group: Group, manifests: Iterable[Manifest]) -> None:
         for manifest in set(manifests):
-            self.put_manifest(manifest)
-        self.set(f"group/{group.members[0].mailbox.key}", group)
+            self.put_manifest(group.lead.key, manifest)
+        self.set(f"group/{group.lead.key}", group)
 
-    def put_manifest(self, manifest: Manifest) -> None:
+    def delete_group(self, lead: int) -> None:
+        if group := self.get(f"group/{lead}", Group):
+            for digest in group.digests:
+                self.delete(f"group/{lead}/{digest}")
+            self.delete(f"group/{lead}")
+
+    def put_manifest(self, lead: int, manifest: Manifest) -> None:
         encoded = manifest.encode()
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise PlanError(
                 f"this rank's {len(manifest)} shards take {len(encoded)} bytes to describe, and the limit is "
                 f"{MAX_MANIFEST_BYTES}; describe its weights with fewer, larger shards"
             )
-        self.store.set(f"{self._prefix}manifest/{manifest.digest}", encoded)
+        self.store.set(f"{self._prefix}group/{lead}/{manifest.digest}", encoded)
 
     def manifests(self, group: Group) -> list[Manifest]:
         """One for each rank."""
         by_digest = {}
-        for digest in {member.manifest for member in group.members}:
-            data = self.store.get(f"{self._prefix}manifest/{digest}")
+        for digest in group.digests:
+            data = self.store.get(f"{self._prefix}group/{group.lead.key}/{digest}")
             if data is None:
                 raise StoreDown("the store has lost one of its manifests")
             by_digest[digest] = Manifest.decode(data)

@@ -70,7 +70,7 @@ class Listing:
 
     def withdraw(self, directory: Directory) -> None:
         directory.update(lambda roster: roster.without({self.entry.lead.key}))
-        directory.delete(f"group/{self.entry.lead.key}")
+        directory.delete_group(self.entry.lead.key)
 
 
 class Rendezvous:
@@ -82,8 +82,7 @@ class Rendezvous:
 
     def meet(self, me: Member, manifest: Manifest, rank: int, world_size: int) -> Listing:
         """Returns once all ranks are here and the group is on the roster."""
-        self._do(partial(self._directory.put_manifest, manifest))
-        return self._lead(me, world_size) if rank == 0 else self._follow(me, rank, world_size)
+        return self._lead(me, manifest, world_size) if rank == 0 else self._follow(me, manifest, rank, world_size)
 
     def until(self, attempt: Callable[[], T | None], late: Callable[[], str] = str) -> T:
         """Repeats a call on the store's thread until it gives something. The store may not be up yet."""
@@ -109,7 +108,7 @@ class Rendezvous:
 
         self.until(attempt)
 
-    def _lead(self, me: Member, world_size: int) -> Listing:
+    def _lead(self, me: Member, manifest: Manifest, world_size: int) -> Listing:
         directory, lead, members = self._directory, me.mailbox.key, {0: me}
 
         def missing() -> tuple[int, ...]:
@@ -130,10 +129,11 @@ class Rendezvous:
                 call = _Call(lead=lead, world_size=world_size, refused=keys, refusal=refusal)
                 self._do(partial(directory.set, self._key, call))
                 raise ValueError(refusal)
+        self._do(partial(directory.put_manifest, lead, manifest))
         return self.until(lambda: self._list(Group(members=tuple(members[rank] for rank in range(world_size)))))
 
     def _list(self, group: Group) -> Listing:
-        directory, lead = self._directory, group.members[0].mailbox
+        directory, lead = self._directory, group.lead
         manifests = directory.manifests(group)
         directory.put_group(group, ())
         previous: Entry | None = None
@@ -149,19 +149,21 @@ class Rendezvous:
         assert entry
         with suppress(StoreDown):
             if previous and previous.lead != lead:
-                directory.delete(f"group/{previous.lead.key}")
+                directory.delete_group(previous.lead.key)
             for rank in range(1, len(group.members)):
                 directory.delete(f"forming/{lead.key}/{rank}")
+            directory.delete(self._key)
         return Listing(self._replica, entry, group, manifests)
 
-    def _follow(self, me: Member, rank: int, world_size: int) -> Listing:
+    def _follow(self, me: Member, manifest: Manifest, rank: int, world_size: int) -> Listing:
         directory = self._directory
         call: _Call | None = None
+        answered: int | None = None
 
         def join() -> Listing | _Call | None:
             """The listing once it is there, or a call that shows progress."""
-            nonlocal call
-            answered, call = call, directory.get(self._key, _Call)
+            nonlocal call, answered
+            before, call = call, directory.get(self._key, _Call) or call
             if not call or call.world_size != world_size:
                 return None
             if me.mailbox.key in call.refused:
@@ -170,10 +172,12 @@ class Rendezvous:
             if entry and entry.lead.key == call.lead:
                 group = directory.group(call.lead)
                 return Listing(self._replica, entry, group, directory.manifests(group)) if me in group.members else None
-            if not answered or call.lead != answered.lead:
+            if answered != call.lead:
+                directory.put_manifest(call.lead, manifest)
                 directory.set(f"forming/{call.lead}/{rank}", me)
+                answered = call.lead
                 return None
-            return call if call != answered else None
+            return call if call != before else None
 
         def late() -> str:
             if call and call.world_size != world_size:

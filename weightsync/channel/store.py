@@ -1,5 +1,6 @@
 """The three kinds of store, behind the four calls that discovery needs."""
 
+import re
 import socket
 import sys
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from weightsync.errors import WeightSyncError
 
 T = TypeVar("T")
 StoreLike = dist.Store | str | None
+
+_HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|\[?[\da-fA-F.]*:[\da-fA-F:.]+(%\w+)?]?")
+"""A name, an IPv4 address, or an IPv6 address."""
 
 
 class StoreDown(WeightSyncError):
@@ -51,7 +55,7 @@ def open_store(store: StoreLike, timeout_s: float) -> Store:
 
 def parse_address(address: str) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 1 << 16:
+    if not _HOST.fullmatch(host) or not port.isdecimal() or not 0 < int(port) < 1 << 16:
         raise ValueError(f'a store\'s address has the form "host:port", such as "127.0.0.1:29600", not {address!r}')
     return host.strip("[]"), int(port)
 
