@@ -1,0 +1,209 @@
+"""What a channel costs its process: threads, descriptors, output, and the answer to Ctrl-C."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import weightsync as ws
+from tests.channels import (
+    BRIEF_S,
+    MODES,
+    PATIENCE_S,
+    Channel,
+    assert_serves,
+    blank,
+    deliver,
+    eventually,
+    split,
+    train,
+    trained,
+)
+from tests.channels import channel as channel
+from weightsync import plan
+from weightsync.engine import Engine, Link
+from weightsync.layout import Layout
+
+
+def resources():
+    """This process's threads, native ones included, and its descriptors with what they lead to."""
+    found = {task.name for task in Path("/proc/self/task").iterdir()}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.add(f"{descriptor.name} {descriptor.readlink()}")
+    return found
+
+
+def exchange(channel, mode, syncs=2):
+    source, served = split(trained(0), 2), split(blank(), 2, dim=-1)
+    trainers, replica = channel.trainers(source), channel.replica("a", served, mode=mode)
+    for version in range(syncs):
+        train(source, version)
+        deliver(trainers, replica)
+    assert_serves(served, syncs - 1)
+    return trainers, replica
+
+
+@pytest.fixture
+def baseline(transport):
+    """The resources in use, once the libraries have opened what they keep for good."""
+    with Channel(transport=transport) as channel:
+        exchange(channel, "flip")
+    return resources()
+
+
+def assert_nothing_left(baseline, collect=bool):
+    """A thread that was joined takes a moment to go."""
+    deadline = time.monotonic() + 10
+    while left := resources() - baseline:
+        assert time.monotonic() < deadline, left
+        collect()
+        time.sleep(0.01)
+
+
+# ---- Leaks ----
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_close_leaves_no_thread_or_descriptor(channel, transport, baseline, mode):
+    for ranks in exchange(channel, mode):
+        ranks.close()
+    assert_nothing_left(baseline)
+
+
+def test_dropped_ends_leave_no_thread_or_descriptor(channel, transport, baseline):
+    deliver(ws.Sender(trained(1), **channel.options), ws.Receiver(blank(), **channel.options))
+    assert_nothing_left(baseline, collect=gc.collect)
+
+
+def test_a_constructor_that_fails_leaves_no_thread_or_descriptor(channel, transport, baseline):
+    for options in [{"rank": 1, "world_size": 2, "timeout": BRIEF_S}, {"transport": "pigeon"}]:
+        with pytest.raises((ws.SyncTimeout, ValueError)):
+            channel.sender(blank(), **options)
+        with pytest.raises((ws.SyncTimeout, ValueError)):
+            channel.receiver(blank(), replica="a", **options)
+    assert_nothing_left(baseline)
+
+
+def test_replicas_that_come_and_go_leave_nothing_in_the_store(channel):
+    sender, keys = channel.sender(trained(1)), []
+    for index in range(3):
+        replica = channel.replica(f"replica {index}", split(blank(), 2))
+        assert deliver(sender, replica).version == index + 1
+        replica.close()
+        channel.receiver(blank()).close()
+        keys.append(channel.options["store"].num_keys())
+    assert keys == keys[:1] * 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_steady_state_plans_registers_and_opens_nothing(channel, transport, mode, monkeypatch):
+    trainers, replica = exchange(channel, mode)
+    calls, before = Counter(), resources()
+
+    def count(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.update([name]) or original(*args, **kwargs))
+
+    spied = {
+        plan: ["Sources", "prove", "route"],
+        Engine: ["register", "connect"],
+        Link: ["prepare"],
+        Layout: ["mirrored"],
+    }
+    for owner, names in spied.items():
+        for name in names:
+            count(owner, name)
+    for _ in range(10):
+        deliver(trainers, replica)
+    assert not calls
+    assert_nothing_left(before)
+
+
+def test_the_library_prints_and_warns_of_nothing(transport, capfd, caplog, recwarn):
+    with Channel(transport=transport) as channel:
+        for mode in MODES:
+            for ranks in exchange(channel, mode):
+                ranks.close()
+    assert (*capfd.readouterr(), caplog.text, list(recwarn)) == ("", "", "", [])
+
+
+# ---- Ctrl-C ----
+
+
+@contextmanager
+def interrupted_in(waiting):
+    """Sends SIGINT once the main thread sleeps below the function with that name, and expects it to be raised."""
+    main = threading.main_thread().ident
+
+    def is_asleep():
+        names = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._current_frames()[main])]
+        return "__enter__" not in names and names[0] in ("wait", "until") and waiting in names[1:]
+
+    def interrupt():
+        eventually(is_asleep)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt, daemon=True).start()
+            yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_ends_a_constructors_wait_for_its_siblings(channel, rank):
+    with interrupted_in("meet"):
+        channel.sender(blank(), rank=rank, world_size=2)
+    with interrupted_in("meet"):
+        channel.receiver(blank(), replica="a", rank=rank, world_size=2)
+    exchange(channel, "auto")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("method", ["swap", "wait"])
+def test_ctrl_c_ends_a_receivers_wait_and_leaves_it_usable(channel, transport, method, mode):
+    sender, receiver = channel.sender(trained(1)), channel.receiver(served := blank(), mode=mode)
+    with interrupted_in(method):
+        getattr(receiver, method)(1)
+    deliver(sender, receiver)
+    assert_serves(served, 1)
+
+
+@pytest.mark.parametrize("waiting_for", ["a replica to join", "a grant"])
+def test_ctrl_c_ends_a_sync_and_leaves_the_sender_usable(channel, transport, waiting_for):
+    sender, served = channel.sender(trained(1)), blank()
+    receiver = channel.receiver(served, mode="inplace") if waiting_for == "a grant" else None
+    with interrupted_in("sync"):
+        sender.sync()
+    deliver(sender, receiver or channel.receiver(served))
+    assert_serves(served, 1)
+
+
+def test_ctrl_c_ends_a_wait_for_the_other_trainer_ranks(channel):
+    trainers = channel.trainers(split(trained(1), 2))
+    with interrupted_in("sync"):
+        trainers[1].sync()
+    with pytest.raises(ws.WeightSyncError, match=r"rank 1 left the sync|gave this sync up"):
+        trainers[0].sync()
+    deliver(trainers, channel.receiver(served := blank()))
+    assert_serves(served, 1)
+
+
+def test_ctrl_c_ends_the_waits_for_an_async_sync(channel):
+    sender = channel.sender(trained(1))
+    future = sender.sync_async()
+    for method in ("sync", "sync_async", "close"):
+        with interrupted_in(method):
+            getattr(sender, method)()
+    assert "closed" in str(future.exception(PATIENCE_S))
