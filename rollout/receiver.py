@@ -184,7 +184,7 @@ class Receiver:
         except PlanError as raised:
             error = raised
         with self._station:
-            self._is_stale, self._rank.failure = bool(error), error and Failure.of(error)
+            self._is_stale, self._rank.failure = bool(error), Failure.of(error) if error else None
         return error
 
 
@@ -225,5 +225,5 @@ def _keep_up(station: Station, listing: Listing, lead: ReplicaLead) -> None:
 def _close(station: Station, rank: ReplicaRank, landing: Landing, listing: Listing | None) -> None:
     with station:
         rank.failure = Failure("ChannelClosed", "its Receiver has been closed")
-    station.close(listing and partial(listing.withdraw, station.directory))
+    station.close(partial(listing.withdraw, station.directory) if listing else None)
     landing.close()

@@ -213,7 +213,8 @@ class Routes:
     def _path(self, paths: dict[int, _Path], target: Descriptor) -> _Path:
         for key in [key for key, path in paths.items() if path.link.broken.done()]:
             paths.pop(key).link.close()
-        paths[target.key] = paths.pop(target.key, None) or _Path(self._station.engine.connect(target))
+        known = paths.pop(target.key, None)
+        paths[target.key] = known or _Path(self._station.engine.connect(target))
         if len(paths) > _LINKS_PER_RANK:
             paths.pop(next(iter(paths))).link.close()
         return paths[target.key]

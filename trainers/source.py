@@ -39,6 +39,8 @@ class Source:
         self.manifest = layout.manifest
         """As it was at first. The boxes must stay; the memory behind them may move."""
         self._snapshot: torch.Tensor | None = None
+        self._live: Placement | None = None
+        self._copied: Placement | None = None
         self._adopt(layout)
 
     def place(self, *, snapshot: bool) -> Placement:
@@ -72,8 +74,8 @@ class Source:
             for each in segments
             if each.storage.device.type != "cpu"
         ]
-        self._live: Placement | None = Placement(layout.manifest, addresses, pointers)
-        self._copied: Placement | None = None
+        self._live = Placement(layout.manifest, addresses, pointers)
+        self._copied = None
 
     def _copy(self, live: Placement) -> Placement:
         if self._snapshot is None or len(self._snapshot) < live.manifest.nbytes:

@@ -40,7 +40,7 @@ class RayStore:
         self._actor: Any = None
 
     def local_host(self) -> str:
-        return str(ray.util.get_node_ip_address())
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     def get(self, key: str) -> bytes | None:
         value: bytes | None = self._call("get", key)

@@ -116,10 +116,19 @@ class Station:
             if self.closed:
                 raise WeightSyncError(f"this {self._owner} was closed while the call was waiting")
             left_s = deadline - self.node.now
-            if not self._changed.wait(left_s if 0 < left_s < MAX_TICK_S else MAX_TICK_S):
+            if not self._sleep(left_s if 0 < left_s < MAX_TICK_S else MAX_TICK_S):
                 self.read_clock()
                 self._step()
         return result
+
+    def _sleep(self, seconds: float) -> bool:
+        try:
+            return self._changed.wait(seconds)
+        except BaseException:
+            # Ctrl-C can strike `wait` when it has released the lock, but has not yet arranged to take it back.
+            if not self.lock._is_owned():  # type: ignore[attr-defined]
+                self.lock.acquire()
+            raise
 
     def _step(self) -> None:
         while not self.closed:
