@@ -32,7 +32,9 @@ from weightsync.engine import Batch
 PATIENCE_S = 120.0
 """For what must happen."""
 BRIEF_S = 0.2
-"""For a timeout that must expire."""
+"""For a call's timeout that must expire."""
+SHORT_S = 1.0
+"""For a constructor's timeout that must expire. The constructor itself must fit in it."""
 SENTINEL = 96  # Exact in every dtype, and far from all floats that `values` gives.
 SHAPES = {"embed": (11, 6), "proj": (6, 9), "bias": (9,)}
 MODES = ("flip", "copy", "inplace")

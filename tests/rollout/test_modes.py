@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import numpy as np
@@ -74,7 +75,7 @@ def test_bytes_outside_the_shards_stay_as_the_user_last_left_them(channel, trans
 @pytest.mark.parametrize("syncs", [2, 3])
 @pytest.mark.parametrize("end", ["close", "drop"])
 def test_weights_stay_valid_after_the_receiver_is_gone(channel, mode, syncs, end):
-    sender, served = channel.sender(source := trained(0), min_replicas=1), blank()
+    sender, served = channel.sender(source := trained(0)), blank()
     receiver = ws.Receiver(served, mode=mode, **channel.options)
     for version in range(syncs):
         train(source, version)
@@ -160,6 +161,17 @@ def test_flip_refuses_weights_that_other_processes_see(channel):
         channel.receiver({"w": torch.zeros(4).share_memory_()}, mode="flip")
 
 
+def test_a_copy_of_flipped_weights_is_a_snapshot(channel, tmp_path):
+    sender, receiver = channel.sender(source := trained(1)), channel.receiver(served := blank(), mode="flip")
+    deliver(sender, receiver)
+    torch.save(served, tmp_path / "weights.pt")
+    copied = copy.deepcopy(served)
+    for version in (2, 3):
+        train(source, version)
+        deliver(sender, receiver)
+    assert_serves([copied, torch.load(tmp_path / "weights.pt")], 1)
+
+
 # ---- Weights that move ----
 
 
@@ -202,6 +214,31 @@ def test_other_modes_refuse_to_serve_from_memory_that_the_weights_have_left(chan
     assert receiver.version == 1
     assert "bias" in eventually(lambda: sender.sync().failed.get("a"))
     assert_serves(served, 1)
+
+
+@pytest.mark.parametrize("mode", ["copy", "inplace"])
+def test_offloaded_weights_are_never_written(channel, mode):
+    receiver = channel.receiver(served := blank(), mode=mode)
+    deliver(channel.sender(trained(1)), receiver)
+    served["bias"].untyped_storage().resize_(0)
+    channel.sender(trained(2), min_replicas=0).sync()
+    with pytest.raises(ws.PlanError, match="bias: its storage has been freed"):
+        receiver.swap(2)
+    assert_serves({"embed": served["embed"]}, 1)
+
+
+def test_copy_follows_weights_that_were_offloaded_and_loaded_back(channel):
+    sender, receiver = channel.sender(source := trained(0)), channel.receiver(served := blank(), mode="copy")
+    kept = []
+    for version in (1, 2, 3):
+        for tensor in served.values():
+            tensor.untyped_storage().resize_(0)
+            kept.append(torch.full(tensor.shape, float(SENTINEL)))  # It may well get the memory that was freed.
+            tensor.untyped_storage().resize_(tensor.nbytes)
+        train(source, version)
+        deliver(sender, receiver)
+        assert_serves(served, version)
+    assert all((tensor == SENTINEL).all() for tensor in kept)
 
 
 @every_mode
@@ -251,13 +288,14 @@ def test_inplace_raises_after_a_broken_transfer_until_a_whole_version_has_landed
     deliver(trainers, receiver)
     train(source, 2)
     break_write(monkeypatch, number=2)
-    swap = in_background(receiver.swap, 2, timeout=2.0)
+    swap = in_background(receiver.swap, 2)
     assert [type(attempt.exception()) for attempt in trainers.attempt("sync")] == [ws.TransportError] * 2
-    with pytest.raises(ws.SyncTimeout, match="broke off"):
+    trainers.close()
+    with pytest.raises(ws.ChannelClosed, match="broke off"):
         swap.result(PATIENCE_S)
     with pytest.raises(ws.TransportError, match="broke off"):
         receiver.swap()
-    train(source, 3)
-    deliver(trainers, receiver)
+    channel.sender(trained(3)).sync_async()
+    eventually(lambda: not in_background(receiver.swap, 1).exception())  # It hears of the new trainer in a moment.
     assert receiver.swap() == 3
     assert_serves(served, 3)

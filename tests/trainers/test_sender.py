@@ -10,6 +10,7 @@ import weightsync as ws
 from tests.channels import (
     BRIEF_S,
     PATIENCE_S,
+    SHORT_S,
     assert_blank,
     assert_same_bits,
     assert_serves,
@@ -127,7 +128,7 @@ def test_with_min_replicas_of_zero_a_sync_needs_nobody(channel):
 
 
 def test_too_few_replicas_is_an_error_that_uses_up_its_version(channel):
-    sender = channel.sender(trained(1), timeout=BRIEF_S)
+    sender = channel.sender(trained(1), timeout=SHORT_S)
     with pytest.raises(ws.SyncTimeout, match=r"(?s)min_replicas is 1.*same channel name"):
         sender.sync()
     sender.close()

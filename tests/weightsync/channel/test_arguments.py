@@ -1,12 +1,13 @@
 """What a user gets for a mistake."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 import weightsync as ws
-from tests.channels import BRIEF_S, assert_blank, blank, deliver, split, trained
+from tests.channels import SHORT_S, assert_blank, blank, deliver, split, together, trained
 from tests.channels import channel as channel
 from tests.transports import require
 
@@ -99,13 +100,14 @@ def test_a_lone_rank_that_wants_nothing_is_refused(channel, weights, frozen):
 
 
 def test_a_misspelt_channel_is_suspected_on_both_sides(channel):
-    sender = channel.sender(trained(1), timeout=BRIEF_S)
-    receiver = channel.receiver(served := blank(), channel="polcy", timeout=BRIEF_S)
+    sender = channel.sender(trained(1), timeout=SHORT_S)
+    receiver = channel.receiver(served := blank(), channel="polcy", timeout=SHORT_S)
+    sync, *waits = together([sender.sync, partial(receiver.swap, 1), partial(receiver.wait, 1)])
     with pytest.raises(ws.SyncTimeout, match="same channel name"):
-        sender.sync()
-    for call in (receiver.swap, receiver.wait):
+        sync.result()
+    for attempt in waits:
         with pytest.raises(TimeoutError, match="no trainer has appeared on channel 'polcy'"):
-            call(1)
+            attempt.result()
     assert_blank(served)
 
 

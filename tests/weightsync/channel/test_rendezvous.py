@@ -5,11 +5,11 @@ from functools import partial
 import pytest
 
 import weightsync as ws
-from tests.channels import BRIEF_S, Ranks, assert_serves, blank, deliver, split, together, trained
+from tests.channels import BRIEF_S, SHORT_S, Ranks, assert_serves, blank, deliver, split, together, trained
 from tests.channels import channel as channel
 
 # Long enough for the ranks that do come to see each other.
-GATHERING_S = 1.5
+GATHERING_S = 2.0
 
 
 @pytest.fixture(params=["sender", "receiver"])
@@ -31,7 +31,7 @@ def test_every_rank_that_came_names_the_ranks_that_did_not(make):
 
 def test_a_missing_rank_0_is_named(make):
     with pytest.raises(ws.SyncTimeout, match=r"on channel 'policy'.*rank 0 did not start"):
-        make(rank=1, world_size=2, timeout=BRIEF_S)
+        make(rank=1, world_size=2, timeout=SHORT_S)
 
 
 def test_ranks_that_disagree_on_the_world_size_are_told(make):

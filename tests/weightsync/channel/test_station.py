@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -136,6 +137,18 @@ def test_the_library_prints_and_warns_of_nothing(transport, capfd, caplog, recwa
     assert (*capfd.readouterr(), caplog.text, list(recwarn)) == ("", "", "", [])
 
 
+def test_a_script_that_closes_nothing_exits_quietly_and_needs_neither_ray_nor_transformers():
+    script = """
+import sys, torch, torch.distributed as dist, weightsync as ws
+store, served = dist.HashStore(), torch.zeros(2)
+sender, receiver = ws.Sender({"w": torch.ones(2)}, store=store), ws.Receiver({"w": served}, store=store)
+print(receiver.swap(sender.sync().version), served.tolist(), {"ray", "transformers"} & set(sys.modules))
+sender.sync_async()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=PATIENCE_S)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "1 [1.0, 1.0] set()\n", "")
+
+
 # ---- Ctrl-C ----
 
 
@@ -207,3 +220,18 @@ def test_ctrl_c_ends_the_waits_for_an_async_sync(channel):
         with interrupted_in(method):
             getattr(sender, method)()
     assert "closed" in str(future.exception(PATIENCE_S))
+
+
+def test_ctrl_c_just_as_a_wait_lets_go_of_the_lock_is_still_ctrl_c(channel, monkeypatch):
+    sender = channel.sender(trained(1))
+    changed = sender._station._changed
+
+    def release_and_be_interrupted():
+        sender._station.lock.release()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(changed, "_release_save", release_and_be_interrupted)
+        sender.sync()
+    deliver(sender, channel.receiver(served := blank()))
+    assert_serves(served, 1)

@@ -9,6 +9,7 @@ import weightsync as ws
 from tests.channels import (
     BRIEF_S,
     PATIENCE_S,
+    SHORT_S,
     Channel,
     assert_serves,
     blank,
@@ -71,7 +72,7 @@ def reserved():
 @pytest.mark.parametrize("end", [ws.Sender, ws.Receiver])
 def test_a_missing_store_is_named_with_the_command_that_starts_one(end, reserved, capfd):
     with pytest.raises(ws.SyncTimeout, match=f"weightsync serve --host 127.0.0.1 --port {reserved}"):
-        end(blank(), store=f"127.0.0.1:{reserved}", timeout=1.0)
+        end(blank(), store=f"127.0.0.1:{reserved}", timeout=SHORT_S)
     assert capfd.readouterr() == ("", "")
 
 
