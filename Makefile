@@ -57,5 +57,5 @@ build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxd _native/src/*
 # Changes when the headers come, go or change. Their dates would not tell, since packages keep old ones.
 build/libfabric.sum: FORCE
 	@mkdir -p build
-	@echo '#include <rdma/fabric.h>' | $(CC) $(CPPFLAGS) $(CFLAGS) -E -dD - 2>/dev/null | cksum >$@.new
-	@cmp -s $@.new $@ && rm $@.new || mv $@.new $@
+	@sum=$$(echo '#include <rdma/fabric.h>' | $(CC) $(CPPFLAGS) $(CFLAGS) -E -dD - 2>/dev/null | cksum); \
+	[ "$$sum" = "$$(cat $@ 2>/dev/null)" ] || echo "$$sum" >$@
