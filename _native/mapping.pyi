@@ -10,5 +10,7 @@ class Mapping:
     @property
     def exchanges(self) -> int:
         """How many calls of its `exchange` have taken effect."""
+    def discard(self) -> None:
+        """Frees the file's pages, so that all its mappings read zeros. It takes no descriptor or address space."""
     def exchange(self, other: Mapping) -> None:
         """Each keeps its address and gets the other's pages. Needs Linux 5.13."""

@@ -15,10 +15,11 @@ cdef extern from "<sys/mman.h>" nogil:
     """
     enum:
         PROT_NONE, PROT_READ, PROT_WRITE, MAP_SHARED, MAP_PRIVATE, MAP_ANONYMOUS, MAP_NORESERVE, MAP_FIXED
-        MAP_POPULATE, MREMAP_MAYMOVE, MREMAP_FIXED, MREMAP_DONTUNMAP
+        MAP_POPULATE, MREMAP_MAYMOVE, MREMAP_FIXED, MREMAP_DONTUNMAP, MADV_REMOVE
     void *MAP_FAILED
     void *mmap(void *address, size_t nbytes, int protection, int flags, int fd, long offset)
     void *mremap(void *address, size_t nbytes, size_t new_nbytes, int flags, ...)
+    int madvise(void *address, size_t nbytes, int advice)
     int munmap(void *address, size_t nbytes)
 
 
@@ -72,6 +73,13 @@ cdef class Mapping:
     @property
     def pointer(self):
         return <uintptr_t>self.start
+
+    def discard(self):
+        cdef int code
+        with nogil:
+            code = madvise(self.start, self.span_bytes, MADV_REMOVE)
+        if code:
+            fail()
 
     def exchange(self, Mapping other not None):
         cdef char *parked = self.start + self.span_bytes

@@ -53,11 +53,11 @@ class Player(Worker):
 
     def _start(self):
         if self.process:
-            raise WorkerLost(f"{self.index} is dead")
+            raise WorkerLost(f"{self.index} died with exit code {self._popen.exitcode}")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["pytest", "tests.faults.preload"])
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process = self._popen = context.Process(target=_serve, args=(theirs,))
         self._process.start()
         theirs.close()
         self.process = psutil.Process(self._process.pid)

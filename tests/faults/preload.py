@@ -1,7 +1,11 @@
 """What the fork server loads once, so that a player starts in milliseconds."""
 
 import gc
+import logging
+import os
 from contextlib import suppress
+
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Or torch prints a C++ stack whenever the store dies.
 
 import torch
 
@@ -10,6 +14,7 @@ import weightsync.cli  # noqa: F401
 from weightsync import TransportError
 from weightsync.engine import Engine
 
+logging.getLogger("weightsync").setLevel(logging.ERROR)
 torch.set_num_threads(1)
 with suppress(TransportError):
     Engine("tcp").close()  # Loads libfabric, and leaves no thread behind.

@@ -53,8 +53,11 @@ class Stage:
     def group(self, name, world_size):
         return Group(self.player(f"{name} rank {rank}") for rank in range(world_size))
 
+    def start_casting(self, group, role, **options):
+        return [player.become(role, rank, len(group), **self.options | options) for rank, player in enumerate(group)]
+
     def cast(self, group, role, **options):
-        agreed([each.become(role, rank, len(group), **self.options | options) for rank, each in enumerate(group)])
+        agreed(self.start_casting(group, role, **options))
         return group
 
     def trainers(self, world_size=1, **options):

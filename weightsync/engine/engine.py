@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 from weightsync._native import engine as native
 from weightsync.engine.counter import ImmCounter
 from weightsync.engine.dispatcher import Dispatcher
+from weightsync.engine.limits import DESCRIPTORS_TO_START, require_descriptors
 from weightsync.engine.link import Link
 from weightsync.engine.memory import Segments, SharedMemory
 from weightsync.engine.region import NO_MEMORY, Descriptor, Region
@@ -47,6 +48,7 @@ class Engine:
         ring_bytes: int = 256 << 20,
     ) -> None:
         allowed = _allowed(transport)
+        require_descriptors(DESCRIPTORS_TO_START)
         self.host = os.environ.get("WEIGHTSYNC_HOST") or host
         self.scope = _scope()
         self.missing: dict[str, str] = {}

@@ -6,6 +6,11 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from weightsync.errors import TransportError
+
+# An engine with both transports and three regions, a store, and the links of one peer.
+DESCRIPTORS_TO_START = 32
+
 
 def explain(code: int) -> str:
     """An errno in words, with the remedy where there is one."""
@@ -15,6 +20,8 @@ def explain(code: int) -> str:
                 f"this process has used all its {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} file descriptors, "
                 "and needs up to four for each rank that it exchanges weights with; raise `ulimit -n`"
             )
+        case errno.ENOMEM if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            return f"this process has reached its address space limit of {limit / 2**20:,.0f} MiB (`ulimit -v`)"
         case errno.ECONNRESET | errno.ECONNREFUSED | errno.EPIPE | errno.ENOTCONN:
             return "the peer has closed it or died"
         case errno.ECANCELED:
@@ -25,6 +32,20 @@ def explain(code: int) -> str:
             return os.strerror(code)
 
 
+def require_descriptors(count: int) -> None:
+    """Raises unless this process can open `count` more. Running out later would only look like a silent peer."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    try:
+        in_use = sum(int(entry.name) < limit for entry in Path("/proc/self/fd").iterdir()) - 1  # Less the listing's.
+    except OSError:
+        in_use = limit
+    if in_use + count > limit:
+        raise TransportError(
+            f"this process has used {in_use} of its {limit} file descriptors, and needs {count} more to start, "
+            "then up to four for each rank that it exchanges weights with; raise `ulimit -n`"
+        )
+
+
 def available_memory(root: Path = Path("/")) -> tuple[int, str]:
     """How many more bytes this process can have, and what sets that limit."""
     host = _fields(root / "proc/meminfo")
@@ -32,13 +53,18 @@ def available_memory(root: Path = Path("/")) -> tuple[int, str]:
 
 
 def _fields(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
+    return {words[0]: int(words[1]) for words in map(str.split, _lines(path))}
+
+
+def _lines(path: Path) -> list[str]:
+    """Sandboxes, and kernels without control groups, lack some of these files."""
+    return path.read_text().splitlines() if path.exists() else []
 
 
 def _cgroups(root: Path) -> Iterator[tuple[int, str]]:
     """The room left in each control group above this process. Cached files count as room."""
     yield 1 << 62, "nothing"
-    for _, controllers, path in (line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()):
+    for _, controllers, path in (line.split(":", 2) for line in _lines(root / "proc/self/cgroup")):
         if controllers not in _CGROUP_FILES:
             continue
         limit_file, used_file, cached = _CGROUP_FILES[controllers]
@@ -46,7 +72,7 @@ def _cgroups(root: Path) -> Iterator[tuple[int, str]]:
         for folder in (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)):
             if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdigit():
                 stat = _fields(folder / "memory.stat")
-                room = int(limit) - int((folder / used_file).read_text()) + sum(stat[key] for key in cached)
+                room = int(limit) - int((folder / used_file).read_text()) + sum(stat.get(key, 0) for key in cached)
                 yield room, f"the container's memory limit of {int(limit) / 2**20:,.0f} MiB"
 
 

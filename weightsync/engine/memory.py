@@ -1,7 +1,6 @@
 """The kinds of memory that a region can be."""
 
 import fcntl
-import mmap
 import os
 import weakref
 from dataclasses import dataclass
@@ -20,33 +19,35 @@ class SharedMemory:
     def __init__(self, nbytes: int) -> None:
         if nbytes <= 0:
             raise ValueError(f"shared memory needs a positive size, not {nbytes}")
-        # The kernel answers a request that is too large with the OOM killer, not with an error.
-        available_bytes, limit = available_memory()
-        if nbytes > available_bytes:
-            raise TransportError(_shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB"))
         self.nbytes = nbytes
         try:
+            # The kernel answers a request that is too large with the OOM killer, not with an error.
+            available_bytes, limit = available_memory()
+            if nbytes > available_bytes:
+                raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
             self.fd = os.memfd_create("weightsync", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             weakref.finalize(self, os.close, self.fd).atexit = False
             # Allocated now and never shrunk, so that no later store can end in SIGBUS.
             os.posix_fallocate(self.fd, 0, nbytes)
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-            self.mapping = self.map()
         except OSError as error:
-            raise TransportError(_shortage(nbytes, explain(error.errno or 0))) from None
+            raise _shortage(nbytes, explain(error.errno or 0)) from None
+        self.mapping = self.map()
 
     def map(self) -> Mapping:
         """One more mapping. `self.mapping` is the one that transports use, and must not be exchanged."""
-        return Mapping(self.fd, self.nbytes)
+        try:
+            return Mapping(self.fd, self.nbytes)
+        except OSError as error:
+            raise _shortage(self.nbytes, explain(error.errno or 0)) from None
 
     def discard(self) -> None:
         """Returns the pages to the system now, even if a frozen writer still maps them."""
-        with mmap.mmap(self.fd, self.nbytes) as pages:
-            pages.madvise(mmap.MADV_REMOVE)
+        self.mapping.discard()
 
 
-def _shortage(nbytes: int, cause: str) -> str:
-    return (
+def _shortage(nbytes: int, cause: str) -> TransportError:
+    return TransportError(
         f"cannot get {nbytes / 2**20:,.0f} MiB of shared memory: {cause}. "
         'Raise that limit, or use a Receiver with mode="inplace", which needs no second copy'
     )
