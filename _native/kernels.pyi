@@ -5,6 +5,7 @@ destination. A malformed copy, or a range outside its box, raises ValueError bef
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightsync._native.copies import Copies
 
@@ -19,6 +20,15 @@ def pack(copy: np.void, packed: int, first: int, count: int) -> None:
 
 def unpack(copy: np.void, packed: int, first: int, count: int) -> None:
     """Store the elements that `pack` left at the address `packed` in the copy's destination."""
+
+class Digester:
+    """Takes digests, until another thread stops it."""
+
+    def run(self, copies: Copies) -> NDArray[np.uint64]:
+        """For each copy, a digest of what `pack` would make of it, which depends on every byte and its position."""
+
+    def stop(self) -> None:
+        """Once it returns, no source is read any more, and every `run` raises InterruptedError."""
 
 def spans(copy: np.void) -> tuple[int, int]:
     """The bytes that a copy spans from its first element, in the source and in the destination."""

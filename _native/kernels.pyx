@@ -1,7 +1,9 @@
 # cython: boundscheck=False, wraparound=False
 """CPU kernels: gather a strided box, cast it and store it, in one pass. `kernels.pyi` documents each function."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
+
+import threading
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from weightsync._native.copies import COPY
 
 
 cdef extern from "kernels.h" nogil:
+    ctypedef bint flag "bool"
+
     ctypedef struct ws_copy:
         int64_t src, dst
 
@@ -24,6 +28,7 @@ cdef extern from "kernels.h" nogil:
     )
     void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count)
     void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count)
+    bint ws_copy_digest(const ws_copy *copy, const char *src, uint64_t *digest, const flag *stop)
     void ws_store_fence()
     const char *ws_instruction_set(int index)
     bint ws_use_instruction_set(const char *name)
@@ -95,6 +100,33 @@ def unpack(copy, int64_t packed, int64_t first, int64_t count):
     cdef ws_copy record = checked_range(copy, first, count)
     with nogil:
         ws_copy_unpack(&record, <const char *>packed, <char *>record.dst, first, count)
+
+
+cdef class Digester:
+    cdef flag stopped
+    cdef object reading
+
+    def __cinit__(self):
+        self.reading = threading.Lock()
+
+    def run(self, copies):
+        cdef const unsigned char[::1] raw = checked(copies)
+        cdef const ws_copy *records = <const ws_copy *>&raw[0]
+        cdef size_t index, count = raw.shape[0] // sizeof(ws_copy)
+        digests = np.empty(count, np.uint64)
+        cdef uint64_t[::1] out = digests
+        with self.reading, nogil:
+            for index in range(count):
+                if not ws_copy_digest(&records[index], <const char *>records[index].src, &out[index], &self.stopped):
+                    break
+        if self.stopped:
+            raise InterruptedError("the digest was stopped")
+        return digests
+
+    def stop(self):
+        self.stopped = True
+        with self.reading:
+            pass
 
 
 def spans(copy):

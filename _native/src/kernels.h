@@ -50,6 +50,11 @@ void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t fi
  * It streams them, and fences. */
 void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count);
 
+/* Digests the bytes that ws_copy_pack would make of the whole box. The digest depends on each byte's position, and on
+ * neither the strides nor the instruction set. It is meant for accidents, not attacks. Once another thread has set
+ * `*stop`, it gives up within 256 KiB and returns false. */
+bool ws_copy_digest(const ws_copy *copy, const char *src, uint64_t *digest, const bool *stop);
+
 /* Makes this thread's streaming stores visible before any later store. */
 void ws_store_fence(void);
 

@@ -53,6 +53,8 @@ void ws_move_rows(const ws_cast *cast, ws_rows rows) {
     }
 }
 
+void ws_sum_lines(const char *src, int64_t lines, uint32_t *sums) { active->sum_lines(src, lines, sums); }
+
 void ws_store_fence(void) {
 #ifdef __x86_64__
     __asm__ volatile("sfence" ::: "memory");

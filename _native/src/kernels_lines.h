@@ -138,17 +138,37 @@ WS_INLINE void run_kernel(ws_steps steps, const ws_rows *rows, ws_store store) {
         move_rows(steps, *rows, WS_CACHED);
 }
 
+/* Each step of the mix is a bijection, so a change within one word always changes its lane's sum. */
+WS_INLINE void sum_words(const char *src, int64_t lines, uint32_t *sums) {
+    uint32_t lanes[LINE_WORDS] = {0}, position = 0;
+    for (; lines; lines--, src += LINE_BYTES) {
+        position += 0x9e3779b9;
+#pragma GCC unroll 1 /* Unrolled first, it would be vectorised across lines instead, with shuffles. */
+        for (int lane = 0; lane < LINE_WORDS; lane++) {
+            uint32_t x = LOAD(uint32_t, src + 4 * lane) + position;
+            x = (x ^ x >> 16) * 0x7feb352d;
+            x = (x ^ x >> 15) * 0x846ca68b;
+            lanes[lane] += x ^ x >> 16;
+        }
+    }
+    memcpy(sums, lanes, sizeof lanes);
+}
+
 #define DEFINE_KERNEL(target, cast, src_size, dst_size)                                    \
     target static void cast##_rows(const ws_rows *rows, ws_store store) {                  \
         run_kernel((ws_steps){cast##_line, cast##_part, src_size, dst_size}, rows, store); \
     }
 
 /* Defines `ws_<name>` from the including file's `supported` and its five `_line` functions. */
-#define DEFINE_KERNELS(name, target)              \
-    DEFINE_KERNEL(target, copy, 1, 1)             \
-    DEFINE_KERNEL(target, fp32_to_bf16, 4, 2)     \
-    DEFINE_KERNEL(target, fp32_to_fp16, 4, 2)     \
-    DEFINE_KERNEL(target, bf16_to_fp32, 2, 4)     \
-    DEFINE_KERNEL(target, fp16_to_fp32, 2, 4)     \
-    const ws_kernels ws_##name = {                \
-        #name, supported, copy_rows, fp32_to_bf16_rows, fp32_to_fp16_rows, bf16_to_fp32_rows, fp16_to_fp32_rows};
+#define DEFINE_KERNELS(name, target)                                               \
+    DEFINE_KERNEL(target, copy, 1, 1)                                              \
+    DEFINE_KERNEL(target, fp32_to_bf16, 4, 2)                                      \
+    DEFINE_KERNEL(target, fp32_to_fp16, 4, 2)                                      \
+    DEFINE_KERNEL(target, bf16_to_fp32, 2, 4)                                      \
+    DEFINE_KERNEL(target, fp16_to_fp32, 2, 4)                                      \
+    target static void sum_lines(const char *src, int64_t lines, uint32_t *sums) { \
+        sum_words(src, lines, sums);                                               \
+    }                                                                              \
+    const ws_kernels ws_##name = {                                                 \
+        #name, supported, copy_rows, fp32_to_bf16_rows, fp32_to_fp16_rows,         \
+        bf16_to_fp32_rows, fp16_to_fp32_rows, sum_lines};

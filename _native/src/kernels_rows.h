@@ -7,6 +7,7 @@
 
 #define WS_INLINE static inline __attribute__((always_inline))
 #define LINE_BYTES 64
+#define LINE_WORDS 16
 
 /* Reads and writes at any alignment. */
 #define LOAD(type, address) ({ type loaded; memcpy(&loaded, address, sizeof loaded); loaded; })
@@ -29,6 +30,7 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     ws_rows_kernel *copy, *fp32_to_bf16, *fp32_to_fp16, *bf16_to_fp32, *fp16_to_fp32;
+    void (*sum_lines)(const char *src, int64_t lines, uint32_t *sums);
 } ws_kernels;
 
 extern const ws_kernels ws_avx512, ws_avx2, ws_portable;
@@ -50,6 +52,9 @@ void ws_move_plane(const ws_cast *cast, const char *src, char *dst, ws_axis rows
 
 /* kernels_dispatch.c: moves rows with the best kernel for their dtypes. */
 void ws_move_rows(const ws_cast *cast, ws_rows rows);
+
+/* kernels_dispatch.c: mixes each 32-bit word with its position, and sums those of each of the LINE_WORDS lanes. */
+void ws_sum_lines(const char *src, int64_t lines, uint32_t *sums);
 
 /* kernels_scalar.c: every cast that there is, one element at a time. */
 bool ws_castable(int src_dtype, int dst_dtype);

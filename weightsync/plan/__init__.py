@@ -6,7 +6,18 @@ of addresses, are its *route*.
 """
 
 from weightsync.plan.proof import prove
+from weightsync.plan.readings import read_held, read_landed
 from weightsync.plan.routes import Traffic, count_writes, lands_contiguously, route, traffic
 from weightsync.plan.sources import Sources
 
-__all__ = ["Sources", "Traffic", "count_writes", "lands_contiguously", "prove", "route", "traffic"]
+__all__ = [
+    "Sources",
+    "Traffic",
+    "count_writes",
+    "lands_contiguously",
+    "prove",
+    "read_held",
+    "read_landed",
+    "route",
+    "traffic",
+]

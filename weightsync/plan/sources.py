@@ -67,6 +67,10 @@ class Sources:
         """The shard in which a member of each cell's team, counted from 0 by rising rank, holds the cell."""
         return self._holders[self._holder_starts[cells] + member]
 
+    def holder_on(self, rank: int, cells: Ints) -> Ints:
+        """The shard in which `rank` holds each of these cells."""
+        return self._holders[self._holder_keys.searchsorted(cells * self.world_size + rank)]
+
     def pieces_held(self, rank: int, boxes: Boxes) -> Boxes:
         """Those of `partition.split(boxes)` that `rank` holds, without finding the others."""
         shards = np.arange(self._rank_starts[rank], self._rank_starts[rank + 1])

@@ -12,7 +12,7 @@ from weightsync._native.copies import nbytes
 from weightsync.errors import PlanError
 from weightsync.layout import Layout, check_writable
 from weightsync.manifest import Manifest
-from weightsync.plan import Sources, count_writes, prove, route, traffic
+from weightsync.plan import Sources, count_writes, prove, read_held, read_landed, route, traffic
 from weightsync.shard import Shard
 
 SENTINEL = -7
@@ -63,6 +63,19 @@ def locate(layout, copies, side):
         copy[side] += segment.storage.data_ptr() + segment.start - segment.address
 
 
+def check_readings(sources, senders, receiver, packed):
+    """Each trainer rank reads, in what it holds, the bytes that the receiver reads in what has landed."""
+    for rank, sender in enumerate(senders):
+        pieces, held = read_held(sources, rank, receiver.manifest)
+        landed = read_landed(receiver.manifest, pieces)
+        locate(sender, held, "src")
+        if packed is None:
+            locate(receiver, landed, "src")
+        else:
+            landed["src"] += packed.data_ptr()
+        assert kernels.Digester().run(held).tolist() == kernels.Digester().run(landed).tolist()
+
+
 def sync(trainers, rollouts, *, packed=False):
     """Runs every route, checks what holds for any plan, and returns the routes by trainer and rollout rank."""
     senders = [Layout.mirrored(shards) for shards in trainers]
@@ -89,6 +102,7 @@ def sync(trainers, rollouts, *, packed=False):
                 locate(receiver, copies, "dst")
             kernels.run(copies, 0, buffer.data_ptr() if packed else 0)
         assert times_written.max(initial=0) <= 1
+        check_readings(sources, senders, receiver, buffer if packed else None)
         if packed:
             kernels.run(receiver.unpacking(), buffer.data_ptr(), 0)
     return routes
