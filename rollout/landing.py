@@ -8,6 +8,7 @@ from weightsync.channel.station import FAREWELL_S, Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Descriptor, Region
 from weightsync.protocol.messages import Failure, Offer, immediate
+from weightsync.rollout.audit import Auditor
 from weightsync.rollout.modes import Buffers
 
 
@@ -19,13 +20,20 @@ class Landing:
         self._regions: dict[int, Region] = {id(each): station.engine.register(each) for each in buffers.memories}
         self._allocator = Worker("allocator")
         self._swapping = threading.Lock()
+        self._auditor = Auditor(station, buffers.manifest, self._allocator)
+        station.on_claims = self._auditor.receive
 
     def open(self, offer: Offer, count: int, landed: Callable[[Failure | None], None]) -> Descriptor:
+        spare = self._buffers.memories[0]
+        target = self._regions[id(spare)].descriptor
+        if offer.witnesses:
+            landed = self._auditor.open(offer, target.key, spare, landed)
         self._report(self._station.engine.counter.expect(immediate(offer.version), count), landed)
-        return self._regions[id(self._buffers.memories[0])].descriptor
+        return target
 
     def fence(self, version: int, replaced: Callable[[Failure | None], None]) -> None:
         engine = self._station.engine
+        self._auditor.close()
         if region := self._regions.pop(id(self._buffers.memories[0]), None):
             region.close()
         engine.counter.forget(immediate(version))
@@ -44,6 +52,7 @@ class Landing:
 
     def close(self) -> None:
         """After the station."""
+        self._auditor.close()
         self._allocator.stop(FAREWELL_S)
         with self._swapping:
             self._buffers.close()

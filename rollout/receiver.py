@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Self
 
+from weightsync import metrics
 from weightsync.channel import arguments
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station, close_when_dropped
@@ -20,6 +21,7 @@ from weightsync.protocol.replica_lead import ReplicaLead
 from weightsync.protocol.replica_rank import ReplicaRank
 from weightsync.rollout.landing import Landing
 from weightsync.rollout.modes import Mode, make_buffers
+from weightsync.rollout.monitor import Monitor
 from weightsync.shard import Shard
 from weightsync.weights import Watch, Weights
 
@@ -73,13 +75,15 @@ class Receiver:
         with station:
             self._rank = ReplicaRank(station.node, listing.entry.lead, rank, landing, inplace=inplace)
             station.node.machines = [self._rank]
+            monitor = None
             if rank == 0:
                 lead = ReplicaLead(station.node, listing.group.mailboxes, channel, inplace=inplace)
                 station.node.machines.append(lead)
-                station.keep_up(partial(_keep_up, station, listing, lead))
+                monitor = Monitor(station, listing, lead)
+                station.keep_up(partial(_keep_up, station, listing, lead, monitor))
         self._is_stale = False
         self._turn = Turn("swap")
-        self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None)
+        self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None, monitor)
         close_when_dropped(self, self._close)
 
     @property
@@ -139,13 +143,14 @@ class Receiver:
             station.read_clock()
             if not rank.enter(min_version, timeout):
                 return rank.served.version
-        served, error = rank.served, None
+        served, error, channel = rank.served, None, station.directory.channel
         try:
-            with station:
+            with metrics.pause(channel, "wait"), station:
                 verdict = station.until(rank.verdict, timeout)
             if verdict != served and not (error := self._follow_weights()):
                 try:
-                    self._landing.swap(verdict.version)
+                    with metrics.pause(channel, "apply"):
+                        self._landing.swap(verdict.version)
                     served = verdict
                 except KeyboardInterrupt:  # The weights and their number must not part.
                     self._landing.swap(verdict.version)
@@ -154,10 +159,9 @@ class Receiver:
         finally:
             with station:
                 failure = rank.leave(served)
-        if error:
-            raise error
-        if failure:
-            raise failure.error()
+        if raised := error or (failure and failure.error()):
+            metrics.SWAP_FAILURES.labels(channel, type(raised).__name__).inc()
+            raise raised
         return served.version
 
     def _shards(self) -> list[Shard]:
@@ -212,7 +216,7 @@ def _name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
     return f"replica-{secrets.token_hex(4)}"
 
 
-def _keep_up(station: Station, listing: Listing, lead: ReplicaLead) -> None:
+def _keep_up(station: Station, listing: Listing, lead: ReplicaLead, monitor: Monitor) -> None:
     """Stays on the roster, and reminds a restarted store of the newest epoch and version."""
     if lead.failure:
         return
@@ -220,9 +224,15 @@ def _keep_up(station: Station, listing: Listing, lead: ReplicaLead) -> None:
     if roster and roster.entry(listing.replica) != listing.entry:
         with station:
             lead.failure = Failure("Superseded", f"a newer replica has taken the name {listing.replica!r}")
+    elif roster:
+        monitor.keep_up(roster)
 
 
-def _close(station: Station, rank: ReplicaRank, landing: Landing, listing: Listing | None) -> None:
+def _close(
+    station: Station, rank: ReplicaRank, landing: Landing, listing: Listing | None, monitor: Monitor | None
+) -> None:
+    if monitor:
+        monitor.close()
     with station:
         rank.failure = Failure("ChannelClosed", "its Receiver has been closed")
     station.close(partial(listing.withdraw, station.directory) if listing else None)

@@ -53,20 +53,24 @@ class _Replica:
 
 
 class Routes:
-    """The protocol's `Writer`. Public methods are called inside `with station:`, except `prove`."""
+    """The protocol's `Writer`. Public methods are called inside `with station:`, except `prove` and `survey`."""
 
     def __init__(self, station: Station, rank: int, manifests: Sequence[Manifest]) -> None:
         self.planner = Worker("planner")
         self._station, self._rank, self._manifests = station, rank, list(manifests)
         self._sources = cache(lambda: plan.Sources(self._manifests))
         self._replicas: dict[int, _Replica] = {}
-        self._placement: Placement | None = None
+        self.placement: Placement | None = None
         self._tally = Tally()
 
     def begin(self, placement: Placement | None) -> Tally:
         """The next writes read from there."""
-        self._placement, self._tally = placement, Tally()
+        self.placement, self._tally = placement, Tally()
         return self._tally
+
+    @property
+    def is_writing(self) -> bool:
+        return any(replica.ticket for replica in self._replicas.values())
 
     def transport(self, key: int) -> str | None:
         """What this rank reaches a replica over."""
@@ -83,6 +87,12 @@ class Routes:
         self._station.engine.transport_to(peers[0])
         return tuple(map(len, plan.prove(self._sources(), manifests)))
 
+    def survey(self, key: int, own: Manifest) -> tuple[plan.Sources, list[Peer], list[Manifest]]:
+        """On the planner's thread, after a `write`: what the routes to a replica are planned from."""
+        replica = self._replicas[key]
+        self._route(replica, own)
+        return self._sources(), *self._fetched(replica.ranks)
+
     # ---- Writer ----
 
     def keep(self, replicas: Sequence[int]) -> None:
@@ -95,7 +105,7 @@ class Routes:
     def write(
         self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
     ) -> None:
-        station, known, placement = self._station, self._replica(replica), self._placement
+        station, known, placement = self._station, self._replica(replica), self.placement
         assert placement
         known.ticket, known.writing = (ticket := object()), None
 

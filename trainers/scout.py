@@ -5,19 +5,28 @@ from concurrent.futures import Future
 
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
+from weightsync.channel.status import publish
 from weightsync.protocol.messages import Failure
 from weightsync.protocol.roster import Roster
-from weightsync.protocol.trainer_lead import TrainerLead
+from weightsync.protocol.trainer_lead import SUPERSEDED, TrainerLead
+from weightsync.trainers.monitor import Monitor
 from weightsync.trainers.routes import Routes
 
 
 class Scout:
     """The protocol's `Scout`, and the owner of the lead that it serves."""
 
-    def __init__(self, station: Station, listing: Listing, routes: Routes, min_replicas: int) -> None:
-        self._station, self._listing, self._routes = station, listing, routes
+    def __init__(
+        self, station: Station, listing: Listing, routes: Routes, monitor: Monitor, min_replicas: int, verify: bool
+    ) -> None:
+        self._station, self._listing, self._routes, self._monitor = station, listing, routes, monitor
         self.lead = TrainerLead(
-            station.node, listing.group.mailboxes, self, epoch=listing.entry.epoch, min_replicas=min_replicas
+            station.node,
+            listing.group.mailboxes,
+            self,
+            epoch=listing.entry.epoch,
+            min_replicas=min_replicas,
+            verify=verify,
         )
         station.keep_up(self._keep_up, is_urgent=lambda: self.lead.needs_replicas)
 
@@ -36,6 +45,12 @@ class Scout:
 
         self._station.when_done(self._routes.planner.submit(lambda: self._routes.prove(replica)), proven)
 
+    def sign_off(self) -> None:
+        """On the store's thread. A group that stops without finishing is seen to go silent."""
+        if self.lead.failure is not SUPERSEDED:
+            post = self._monitor.post.model_copy(update={"finished": bool(self.lead.failure)})
+            publish(self._station.directory, self._listing, post, self._station.node.timeout_s)
+
     def _keep_up(self) -> None:
         station = self._station
         with station.lock:
@@ -46,3 +61,5 @@ class Scout:
             station.as_input(self.lead.update)(roster)
             for key in gone:
                 station.directory.delete_group(key)
+            if not self.lead.failure:
+                publish(station.directory, self._listing, self._monitor.post, station.node.timeout_s)

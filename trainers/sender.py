@@ -1,6 +1,5 @@
 """The sending side of a channel."""
 
-import logging
 import time
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,15 +16,16 @@ from weightsync.channel.turn import Turn
 from weightsync.channel.worker import Worker
 from weightsync.engine import Transports
 from weightsync.errors import PlanError, WeightSyncError
+from weightsync.metrics import span
 from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failure, Outcome
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
+from weightsync.trainers.monitor import Monitor
 from weightsync.trainers.routes import Routes, Tally
 from weightsync.trainers.scout import Scout
 from weightsync.trainers.source import Placement, Source
+from weightsync.trainers.witness import Witness
 from weightsync.weights import Weights
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class Sender:
 
     `rank` and `world_size` default to those of `torch.distributed`, or else to a lone rank. `store` is a
     `torch.distributed.Store`, "host:port" of one, or None for an actor in the current Ray namespace. `timeout` bounds
-    the silence of a peer, in seconds, not the length of a transfer or of a training step.
+    the silence of a peer, in seconds, not the length of a transfer or of a training step. With `verify`, a replica
+    refuses a version unless what landed matches the digests of every trainer rank that holds it.
     """
 
     def __init__(
@@ -66,13 +67,15 @@ class Sender:
         transport: Transports = "auto",
         min_replicas: int = 1,
         timeout: float = 60.0,
+        verify: bool = False,
     ) -> None:
         rank, world_size = _place_in_group(rank, world_size)
         min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
         self._source = Source(weights)
         self._station = station = Station(channel, store, transport, timeout, replica=None)
         try:
-            listing = station.meet(self._source.manifest, rank, world_size, terms=f"min_replicas={min_replicas}")
+            terms = f"min_replicas={min_replicas}" + (" and verify=True" if verify else "")
+            listing = station.meet(self._source.manifest, rank, world_size, terms)
         except BaseException:
             station.close()
             raise
@@ -80,12 +83,15 @@ class Sender:
         self._routes = Routes(station, rank, listing.manifests)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
+        self._monitor = Monitor(channel, rank)
+        witness = Witness(station, rank, self._routes) if verify else None
         self._turn = Turn("sync")
         with station:
-            self._rank = TrainerRank(station.node, listing.entry.lead, self._routes)
-            self._lead = Scout(station, listing, self._routes, min_replicas).lead if rank == 0 else None
+            self._rank = TrainerRank(station.node, listing.entry.lead, witness or self._routes)
+            scout = Scout(station, listing, self._routes, self._monitor, min_replicas, verify) if rank == 0 else None
+            self._lead = scout.lead if scout else None
             station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
-        self._stop = partial(_stop, station, self._routes.planner, self._background)
+        self._stop = partial(_stop, station, scout, witness, self._routes.planner, self._background)
         close_when_dropped(self, self._stop)
 
     def sync(self, step: int | None = None) -> SyncReport:
@@ -140,7 +146,8 @@ class Sender:
         self._settle()
         called_at = time.monotonic()
         try:
-            return self._source.place(snapshot=snapshot), step, called_at, time.monotonic()
+            with span("sync.prepare"):
+                return self._source.place(snapshot=snapshot), step, called_at, time.monotonic()
         except PlanError as error:  # The other ranks are waiting, and must hear of it.
             return error, step, called_at, time.monotonic()
 
@@ -151,15 +158,28 @@ class Sender:
             tally = self._routes.begin(source if isinstance(source, Placement) else None)
             self._rank.enter(step)
             try:
-                outcome = self._station.until(self._rank.outcome)
+                outcome = self._await_outcome(tally)
             finally:
                 self._rank.leave()
             transports = {name: used for name, key in outcome.delivered if (used := self._routes.transport(key))}
+        self._monitor.ended(outcome, step, tally.nbytes, transports)
         if isinstance(source, PlanError):
             raise source
         if outcome.failure:
             raise self._explain(outcome, outcome.failure)
-        return _report(outcome, step, tally, transports, called_at, ready_at)
+        report = _report(outcome, step, tally, transports, called_at, ready_at)
+        self._monitor.succeeded(report.seconds, report.stages)
+        return report
+
+    def _await_outcome(self, tally: Tally) -> Outcome:
+        """In three waits, so that a profiler sees the stages."""
+        station, rank = self._station, self._rank
+        with span("sync.grant"):
+            station.until(lambda: rank.outcome() or tally.began_at)
+        with span("sync.write"):
+            station.until(lambda: rank.outcome() or (None if self._routes.is_writing else True))
+        with span("sync.ack"):
+            return station.until(rank.outcome)
 
     def _explain(self, outcome: Outcome, failure: Failure) -> WeightSyncError:
         """The error to raise, with what a message had no room for, or what a dead rank 0 could not say."""
@@ -216,14 +236,12 @@ def _report(
         "ack": now - ended_at,
     }
     delivered = tuple(name for name, _ in outcome.delivered)
-    for name, reason in outcome.failed:
-        logger.info("version %d did not reach replica %r: %s", outcome.version, name, reason)
     return SyncReport(
         outcome.version, step, delivered, dict(outcome.failed), tally.nbytes, now - called_at, stages, transports
     )
 
 
-def _stop(station: Station, *workers: Worker) -> None:
-    station.close()
-    for worker in workers:
+def _stop(station: Station, scout: Scout | None, witness: Witness | None, *workers: Worker) -> None:
+    station.close(scout.sign_off if scout else None)
+    for worker in (*workers, witness.worker) if witness else workers:
         worker.stop(FAREWELL_S)

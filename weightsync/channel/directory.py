@@ -3,6 +3,7 @@
 roster                         who is on the channel, and its newest version
 group/<lead's key>             the ranks of a trainer group or a replica
 group/<lead's key>/<digest>    each distinct manifest of theirs, once
+status/<lead's key>            what they last said of themselves (status.py)
 forming/...                    while a group gathers (rendezvous.py)
 """
 
@@ -101,6 +102,7 @@ class Directory:
         self.set(f"group/{group.lead.key}", group)
 
     def delete_group(self, lead: int) -> None:
+        self.delete(f"status/{lead}")
         if group := self.get(f"group/{lead}", Group):
             for digest in group.digests:
                 self.delete(f"group/{lead}/{digest}")

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import ParamSpec, TypeVar
 
+from weightsync import claims
 from weightsync.channel import arguments
 from weightsync.channel.directory import Directory, Member
 from weightsync.channel.rendezvous import Listing, Rendezvous
@@ -46,6 +47,7 @@ class Station:
         self.directory = Directory(open_store(store, timeout_s), channel)
         self.lock = threading.RLock()
         self.closed = False
+        self.on_claims: Callable[[bytes], None] | None = None
         self._changed = threading.Condition(self.lock)
         self._lines: dict[int, _Line] = {}
         self._deferred: deque[Callable[[], None]] = deque()
@@ -139,6 +141,9 @@ class Station:
         self._changed.notify_all()
 
     def _on_message(self, data: bytes) -> None:
+        if self.on_claims and data.startswith(claims.PREFIX):
+            self.on_claims(data)
+            return
         try:
             envelope = decode(data)
         except WeightSyncError as error:

@@ -1,0 +1,73 @@
+"""Prometheus metrics, in the default registry, and spans for `torch.profiler`. docs/monitoring.md lists them.
+
+Labels name only what lives in this process, never a peer, so their number stays flat while replicas come and go.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from prometheus_client import REGISTRY, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from torch.autograd import profiler
+
+# From the flip of a small model to the sync of a large one over a slow network.
+_BUCKETS_S = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+SYNC_SECONDS = Histogram("weightsync_sync_seconds", "Syncs that succeeded", ["channel"], buckets=_BUCKETS_S)
+STAGE_SECONDS = Histogram("weightsync_sync_stage_seconds", "Their stages", ["channel", "stage"], buckets=_BUCKETS_S)
+SENT_BYTES = Counter("weightsync_sent_bytes", "Weights that this rank put on the wire", ["channel"])
+SYNC_FAILURES = Counter("weightsync_sync_failures", "Syncs that raised", ["channel", "error"])
+DELIVERIES = Counter("weightsync_deliveries", "Versions offered to a replica", ["channel", "result"])
+PAUSE_SECONDS = Histogram("weightsync_pause_seconds", "Time inside swap()", ["channel", "stage"], buckets=_BUCKETS_S)
+SWAP_FAILURES = Counter("weightsync_swap_failures", "Swaps that raised", ["channel", "error"])
+
+_NO_SPAN = nullcontext()
+
+
+def span(name: str) -> AbstractContextManager[object]:
+    """A range in the trace, if a profiler is running. `record_function` takes microseconds even if none is."""
+    return profiler.record_function(f"weightsync.{name}") if profiler._is_profiler_enabled else _NO_SPAN
+
+
+@contextmanager
+def pause(channel: str, stage: str) -> Iterator[None]:
+    """Times and traces a stage of `swap()`."""
+    began_at = time.monotonic()
+    try:
+        with span(f"swap.{stage}"):
+            yield
+    finally:
+        PAUSE_SECONDS.labels(channel, stage).observe(time.monotonic() - began_at)
+
+
+class _Versions(Collector):
+    """Reads the replicas' versions when it is scraped, so that no swap pays for keeping them current."""
+
+    def __init__(self) -> None:
+        self._replicas: dict[tuple[str, str], Callable[[], tuple[int, int]]] = {}
+
+    def watch(self, channel: str, replica: str, versions: Callable[[], tuple[int, int]]) -> Callable[[], None]:
+        """`versions` gives the one served and the newest heard of. Returns what ends the watch."""
+        self._replicas[channel, replica] = versions
+
+        def unwatch() -> None:
+            if self._replicas.get((channel, replica)) is versions:  # A successor may have taken the name.
+                self._replicas.pop((channel, replica), None)
+
+        return unwatch
+
+    def collect(self) -> list[GaugeMetricFamily]:
+        labels = ["channel", "replica"]
+        serving = GaugeMetricFamily("weightsync_served_version", "The version that a replica serves", labels=labels)
+        lag = GaugeMetricFamily("weightsync_lag_versions", "How far that is behind the newest", labels=labels)
+        for names, versions in self._replicas.copy().items():
+            served, newest = versions()
+            serving.add_metric(names, served)
+            lag.add_metric(names, newest - served)
+        return [serving, lag]
+
+
+VERSIONS = _Versions()
+REGISTRY.register(VERSIONS)
