@@ -14,6 +14,7 @@ from weightsync.cli.bench import bench
 from weightsync.cli.plan import plan
 from weightsync.cli.run import run
 from weightsync.cli.serve import serve
+from weightsync.cli.status import status
 from weightsync.errors import UsageError, WeightSyncError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -26,6 +27,7 @@ def _describe() -> None:
 
 app.command()(run)
 app.command()(plan)
+app.command()(status)
 app.command()(serve)
 app.add_typer(bench, name="bench")
 

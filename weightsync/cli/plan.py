@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from weightsync.cli.live import NamespaceOption, StoreOption, live_store
 from weightsync.cli.output import JsonFlag, console, count, print_json
 from weightsync.errors import PlanError, UsageError
 
@@ -25,8 +26,8 @@ def plan(
     replicas: Annotated[int | None, typer.Option(help="How many replicas.  [default: 1]")] = None,
     link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s.  [default: 400]")] = None,
     channel: Annotated[str | None, typer.Option(help="Plan this live channel instead of a model.")] = None,
-    store: Annotated[str | None, typer.Option(help="The channel's store, as host:port.")] = None,
-    namespace: Annotated[str | None, typer.Option(help="The channel's namespace in the running Ray cluster.")] = None,
+    store: StoreOption = None,
+    namespace: NamespaceOption = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the traffic into this .png, .svg or .pdf file.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -121,12 +122,11 @@ def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
 def _plan_channel(
     channel: str, store: str | None, namespace: str | None, link_gbps: float | None
 ) -> tuple["Forecast", dict[str, str]]:
-    if (store is None) == (namespace is None):
-        raise UsageError("say where the channel is, with either --store host:port or the job's Ray --namespace")
-    from weightsync.dryrun.live import forecast_channel
-    from weightsync.job.config import JobConfig
+    with live_store(store, namespace) as found:
+        from weightsync.dryrun.live import forecast_channel
+        from weightsync.job.config import JobConfig
 
-    forecast = forecast_channel(channel, store, namespace, link_gbps or JobConfig.model_fields["link_gbps"].default)
+        forecast = forecast_channel(channel, found, link_gbps or JobConfig.model_fields["link_gbps"].default)
     return forecast, {
         "Channel": channel,
         "Trainer": count(len(forecast.trainers), "rank"),
