@@ -18,10 +18,13 @@ _PARTS = ("methods", "tensors", "footprint")
 
 @bench.command()
 def sync(
-    size_mib: Annotated[int, typer.Option(min=1, help="The model's size. All methods need 14 times as much.")] = 1024,
+    size_mib: Annotated[int, typer.Option(min=1, help="The model's size. All methods need 16 times as much.")] = 1024,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after two to warm up.")] = 5,
     methods: Annotated[
-        str, typer.Option(help="Some of memcpy,shm,flip,nixl,ray,gloo,sockets,tcp,nixl-tcp. Missing ones are skipped.")
+        str,
+        typer.Option(
+            help="Some of memcpy,shm,flip,verify,nixl,ray,gloo,sockets,tcp,nixl-tcp. Missing ones are skipped."
+        ),
     ] = "all",
     parts: Annotated[
         str, typer.Option(help="Some of methods (side by side), tensors (many small ones), footprint (memory, idle).")

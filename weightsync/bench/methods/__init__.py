@@ -19,6 +19,7 @@ METHODS = {
     "memcpy": Method("memcpy, two threads", "memcpy"),
     "shm": Method("weightsync, shm", "ours", "shm"),
     "flip": Method("weightsync, the flip alone", "flip", "shm"),
+    "verify": Method("weightsync, shm, verify=True", "verified", "shm"),
     "nixl": Method("NIXL, one host", "nixl", "all"),
     "ray": Method("Ray's object store", "object_store"),
     "gloo": Method("gloo, gather and broadcast", "gloo"),

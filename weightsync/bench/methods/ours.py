@@ -6,10 +6,17 @@ from weightsync.bench.workload import RANKS, Tensors
 
 
 class Trainer(End):
+    verify = False
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self.sender = ws.Sender(
-            _shards(seat, self.tensors), rank=seat.rank, world_size=RANKS, store=seat.store, transport=seat.transport
+            _shards(seat, self.tensors),
+            rank=seat.rank,
+            world_size=RANKS,
+            store=seat.store,
+            transport=seat.transport,
+            verify=self.verify,
         )
 
     def run(self) -> None:
