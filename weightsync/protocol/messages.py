@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
 
 from weightsync import errors
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 
 PROTOCOL = 1
 
-# These keep every message within MAX_MESSAGE_BYTES.
-MAX_REPLICA_RANKS = 512
-MAX_REPLICAS = 512
+# These keep every message within MAX_MESSAGE_BYTES. A grant has a descriptor for each rank, and an outcome may name
+# each replica twice.
+MAX_REPLICA_RANKS = MAX_MESSAGE_BYTES // 1024
+MAX_REPLICAS = MAX_MESSAGE_BYTES // 512
 MAX_NAME_BYTES = 64
 MAX_TEXT_BYTES = 16 << 10
 # This only bounds what a peer can make us expect.
@@ -22,6 +24,7 @@ Peer = Descriptor
 """A rank's mailbox. Its key, which is random, is that rank's identity for one life."""
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Step = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["PlanError", "TransportError", "SyncTimeout", "ChannelClosed", "Superseded"]
 
@@ -32,8 +35,11 @@ def immediate(version: int) -> int:
 
 
 def clip(text: str, nbytes: int = MAX_TEXT_BYTES) -> str:
-    encoded = text[: nbytes + 1].encode(errors="replace")
-    return encoded.decode() if len(encoded) <= nbytes else encoded[:nbytes].decode(errors="ignore") + " [...]"
+    """As much of a text as takes `nbytes` in a message, where one character may take six."""
+    text, ending = text[: nbytes + 1].encode(errors="replace").decode(), ""
+    while text and (taken := len(to_json(text + ending)) - len('""')) > nbytes:
+        text, ending = text[: len(text) * nbytes // taken], " [...]"
+    return text + ending
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,10 +49,14 @@ class Failure:
     kind: Kind
     text: str
 
+    def __post_init__(self) -> None:
+        # Failures are passed on, with words added, so each one must leave room in any message.
+        object.__setattr__(self, "text", clip(self.text))
+
     @classmethod
     def of(cls, error: BaseException, prefix: str = "") -> Self:
         kind: Kind = "PlanError" if isinstance(error, errors.PlanError) else "TransportError"
-        return cls(kind, clip(f"{prefix}{error}"))
+        return cls(kind, f"{prefix}{error}")
 
     def error(self) -> errors.WeightSyncError:
         if self.kind == "PlanError":
@@ -60,7 +70,7 @@ class Offer:
     """A version, and how many trainer ranks will write to each rank of one replica."""
 
     version: Count
-    step: int | None
+    step: Step
     counts: tuple[Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)], ...]
     witnesses: Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)] = 0
     """How many trainer ranks send digests, which what landed must match. 0 unless the sender verifies."""
@@ -86,7 +96,7 @@ class Progress:
 
     round: Count = 0
     waiting: bool = False
-    step: int | None = None
+    step: Step = None
     written: tuple[int, ...] = ()
     unwritable: tuple[tuple[int, Failure], ...] = ()
     failure: Failure | None = None
@@ -113,6 +123,8 @@ class Write:
     version: Count
     replica: int
     targets: tuple[Descriptor, ...]
+    patience_s: Seconds | None = None
+    """How long the write may stand still, if not for the rank's whole timeout."""
     kind: Literal["write"] = "write"
 
 
@@ -155,7 +167,7 @@ class Swap:
     """A decision: every rank starts to serve `version` in its call of `swap()` number `meeting`."""
 
     version: Count = 0
-    step: int | None = None
+    step: Step = None
     meeting: Count = 0
 
 

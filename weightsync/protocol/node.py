@@ -8,6 +8,8 @@ from typing import Protocol
 from weightsync.protocol.messages import Envelope, Message, Peer, Write
 
 BEATS_PER_TIMEOUT = 8
+# A peer names its own timeout, which must not make this process spin.
+MIN_BEAT_S = 0.005
 MAX_BEAT_S = 1.0
 # After a connection breaks: time to read the peer's last words, or to hear from it over a new one.
 GRACE_S = 0.25
@@ -52,6 +54,8 @@ class Node:
         return _beat_s(min([self.timeout_s, *(contact.timeout_s for contact in self.contacts.values())]))
 
     def receive(self, envelope: Envelope) -> None:
+        if envelope.sender == self.me.key:  # Its own mail never leaves the node.
+            return
         contact, message = self._contact(envelope.sender), envelope.message
         if not contact.sequences or self.is_silent(envelope.sender):
             contact.said.clear()  # It may not have been listening.
@@ -128,7 +132,7 @@ def _topic(message: Message) -> object:
 
 
 def _beat_s(timeout_s: float) -> float:
-    return min(timeout_s / BEATS_PER_TIMEOUT, MAX_BEAT_S)
+    return min(max(timeout_s / BEATS_PER_TIMEOUT, MIN_BEAT_S), MAX_BEAT_S)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

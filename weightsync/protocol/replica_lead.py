@@ -39,7 +39,7 @@ class ReplicaLead:
     def receive(self, sender: int, message: Message) -> None:
         if isinstance(message, Status) and sender in self._statuses:
             self._statuses[sender] = message
-        elif isinstance(message, Request) and (not message.offer or len(message.offer.counts) == len(self._ranks)):
+        elif isinstance(message, Request) and self._is_sound(sender, message):
             if self._is_stale(message):
                 self._superseded = message.reply_to
                 return
@@ -67,10 +67,15 @@ class ReplicaLead:
             yield peer, order
         if self._request:
             yield self._request.reply_to, self._reply(statuses, failure)
-        if self._superseded and not self._node.is_silent(self._superseded.key):
+        if self._superseded and self._node.is_silent(self._superseded.key):
+            self._superseded = None
+        if self._superseded:
             yield self._superseded, Reply(self.epoch, self.highest)
 
     # ---- Grants ----
+
+    def _is_sound(self, sender: int, request: Request) -> bool:
+        return sender == request.reply_to.key and (not request.offer or len(request.offer.counts) == len(self._ranks))
 
     def _is_stale(self, request: Request) -> bool:
         return request.epoch < self.epoch
@@ -140,11 +145,8 @@ class ReplicaLead:
             # A rank that left this meeting before its count was full has kept its version, so all must.
             possible = offer and all(asker.meeting > (each.landed_after or 0) for each in statuses)
             if offer and possible and (offer.version >= asker.wants or (self._inplace and asker.expired)):
-                self._swap, self._decided, self._torn = (
-                    Swap(offer.version, offer.step, asker.meeting),
-                    asker.meeting,
-                    False,
-                )
+                self._swap = Swap(offer.version, offer.step, asker.meeting)
+                self._decided, self._torn = asker.meeting, False
                 self._end_offer()
             elif asker.expired or asker.wants <= self._swap.version:
                 self._decided = asker.meeting

@@ -53,6 +53,7 @@ class ReplicaRank:
 
         self._meetings_left = 0
         self._meeting: Wait | None = None
+        self._is_leaving = False
         self._waits: list[Wait] = []
         self._claimed = 0
         self._swapped_at = node.now
@@ -76,26 +77,43 @@ class ReplicaRank:
     def verdict(self) -> Swap | None:
         """What to serve after this meeting, or None while that is undecided."""
         assert self._meeting
-        number, order = self._meetings_left + 1, self._order
-        if self._swap_is_due() and order.swap.meeting <= number:
-            return order.swap
-        content = self._meeting.wants <= self.served.version and self._landed_after is None
-        if content or order.decided >= number or self._lead_is_silent():
-            return self.served
-        return None
+        if self._must_swap():
+            return self._order.swap
+        if not self._must_keep() and not self._gives_up(self._meeting):
+            return None
+        self._is_leaving = True
+        return self.served
 
     def leave(self, served: Swap) -> Failure | None:
         """Ends the meeting, with or without a verdict. Returns what `swap()` must raise."""
-        meeting, self._meeting = self._meeting, None
+        meeting = self._meeting
         assert meeting
-        swapped, self.served = served != self.served, served
-        undecided = not swapped and self._landed_after is not None and self._order.decided <= self._meetings_left
+        is_agreed = served != self.served or self._must_keep()
+        self.served, self._meeting, self._is_leaving = served, None, False
         self._count_meeting()
-        if served.version < meeting.wants or undecided:
+        if served.version < meeting.wants or not is_agreed:
             return self._why_not(meeting)
-        if self._order.torn:
+        if self._is_torn():
             return Failure("TransportError", f"no weights to serve: {_TORN}")
         return None
+
+    def _must_swap(self) -> bool:
+        return self._swap_is_due() and self._order.swap.meeting <= self._meetings_left + 1
+
+    def _must_keep(self) -> bool:
+        """Whether this meeting is over, and no rank can have a new version from it."""
+        meeting, number = self._meeting, self._meetings_left + 1
+        assert meeting
+        if self._order.decided >= number:
+            return not self._must_swap()
+        if self._landed_after is not None:
+            return self._landed_after >= number
+        # While the weights are torn, only the lead knows whether a writer was ever told of them.
+        return meeting.wants <= self.served.version or (self._has_expired(meeting) and not self._order.torn)
+
+    def _gives_up(self, meeting: Wait) -> bool:
+        """A lead that can be heard may still be unable to hear this rank."""
+        return self._lead_is_silent() or self._has_expired(meeting, grace_s=self._node.timeout_s)
 
     def _count_meeting(self) -> None:
         self._meetings_left += 1
@@ -120,7 +138,9 @@ class ReplicaRank:
     # ---- The machine ----
 
     def receive(self, sender: int, message: Message) -> None:
-        if isinstance(message, Order) and sender == self._lead.key:
+        if not isinstance(message, Order) or sender != self._lead.key:
+            return
+        if not message.offer or self._rank < len(message.offer.counts):
             self._order = message
 
     def advance(self) -> Iterator[Letter]:
@@ -129,7 +149,9 @@ class ReplicaRank:
         if self._opened and not self._swap_is_due():
             landed = self._landed_after is not None
             if not offer or offer.version != self._opened or not (may_write or landed):
-                self._close(fence=not landed and not self.failure)
+                # Closing frees the buffer. After any other failure it may be used again.
+                is_closing = self.failure and self.failure.kind == "ChannelClosed"
+                self._close(fence=not landed and not is_closing)
         is_free = not (self._opened or self._fencing or self._swap_is_due())
         if offer and offer.version > self._newest_opened and is_free and may_write:
             self._open(offer)
@@ -162,7 +184,7 @@ class ReplicaRank:
                 self._refusal = version, failure.text
                 self._close(fence=True)
             else:
-                self._landed_after = self._meetings_left
+                self._landed_after = self._meetings_left + self._is_leaving
 
         self._opened = self._newest_opened = version
         self._target = self._spare.open(offer, offer.counts[self._rank], landed)
@@ -179,13 +201,17 @@ class ReplicaRank:
     def _swap_is_due(self) -> bool:
         return self._order.swap.version > self.served.version
 
+    def _is_torn(self) -> bool:
+        """Weights written in place are also unfit while they hold a version that only a later meeting will serve."""
+        return self._order.torn or (self._inplace and self._swap_is_due())
+
     def _lead_is_silent(self) -> bool:
         return self._node.is_silent(self._lead.key)
 
-    def _has_expired(self, wait: Wait) -> bool:
-        failure, waited_s = self._order.failure, self._node.now - wait.since
+    def _has_expired(self, wait: Wait, grace_s: float = 0.0) -> bool:
+        failure, waited_s = self._order.failure, self._node.now - wait.since - grace_s
         if failure and failure.kind != "SyncTimeout":
-            return True
+            return waited_s >= 0
         if wait.timeout_s is not None:
             return waited_s >= wait.timeout_s
         return failure is not None and waited_s >= self._node.timeout_s
@@ -195,7 +221,7 @@ class ReplicaRank:
         missed = (
             f"version {wait.wants} did not arrive" if wait.wants > self.served.version else "cannot agree on a swap"
         )
-        torn = f"; meanwhile {_TORN}" if order.torn else ""
+        torn = f"; meanwhile {_TORN}" if self._is_torn() else ""
         if order.failure and order.failure.kind == "PlanError":
             return order.failure
         if order.failure and order.failure.kind != "SyncTimeout":

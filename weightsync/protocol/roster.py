@@ -1,5 +1,6 @@
-"""The roster: the one record of a channel that changes. Every change is a pure function, applied by compare-and-set."""
+"""The roster: the one record of a channel that changes. Every change makes a copy, applied by compare-and-set."""
 
+import secrets
 from collections.abc import Container
 from typing import Self
 
@@ -22,7 +23,7 @@ class Roster(BaseModel):
 
     protocol: int = PROTOCOL
     life: int = 0
-    """Tells this roster from the one that a restarted store had."""
+    """Random, to tell this roster from the one that a restarted store had, even if the same group began both."""
     epoch: Count = 0
     version: Count = 0
     """The highest epoch and version that anybody has told the store of."""
@@ -43,7 +44,7 @@ class Roster(BaseModel):
         if known and known.epoch >= entry.epoch:
             return self
         place = {"trainer": entry} if replica is None else {"replicas": {**self.replicas, replica: entry}}
-        return self.model_copy(update={**place, "life": self.life or entry.lead.key}).knowing(entry.epoch, 0)
+        return self.model_copy(update={**place, "life": self.life or 1 + secrets.randbits(62)}).knowing(entry.epoch, 0)
 
     def knowing(self, epoch: int, version: int) -> Self:
         return self.model_copy(update={"epoch": max(self.epoch, epoch), "version": max(self.version, version)})

@@ -1,9 +1,10 @@
-"""The trainers' lead: it gathers the ranks, numbers the version, asks each replica for a grant, and tells the outcome."""
+"""The trainers' lead: it gathers the ranks, numbers the version, asks each replica for a grant, and reports."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from weightsync.protocol.backoff import Backoff
 from weightsync.protocol.messages import (
     MAX_TEXT_BYTES,
     Failure,
@@ -42,6 +43,7 @@ class Scout(Protocol):
 class _Replica:
     name: str
     entry: Entry
+    backoff: Backoff
     reply: Reply = field(default_factory=lambda: Reply(0, 0))
     plan: tuple[int, ...] | Failure | None = None
     """None while it is being proven."""
@@ -67,6 +69,7 @@ class _Delivery:
     replica: _Replica
     since: float
     """When it last had a good reason to keep us waiting."""
+    patience_s: float
     offer: Offer | None = None
     write: Write | None = None
     delivered: bool = False
@@ -82,6 +85,7 @@ class _Round:
     number: int
     step: int | None
     since: float
+    has_asked_store: bool = False
     version: int = 0
     deliveries: dict[int, _Delivery] = field(default_factory=dict)
 
@@ -123,7 +127,7 @@ class TrainerLead:
             if not known or entry.epoch > known.entry.epoch:
                 if known:
                     del self._replicas[known.key]
-                self._replicas[entry.lead.key] = known = _Replica(name, entry)
+                self._replicas[entry.lead.key] = known = _Replica(name, entry, Backoff(self._node.timeout_s))
                 self._prove(known)
             known.listed_in = roster.life
         for unlisted in by_name.values():
@@ -159,8 +163,10 @@ class TrainerLead:
             self._see(message.epoch, message.highest)
 
     def advance(self) -> Iterator[Letter]:
-        number = self._outcome.round + 1
-        if any(progress.round >= number for progress in self._progress.values()):
+        furthest = max(progress.round for progress in self._progress.values())
+        if furthest > self._outcome.round:
+            # The rounds that a rank has passed are lost, however many, and the last one's outcome tells that of all.
+            number = self._round.number if self._round else max(self._outcome.round + 1, furthest - 1)
             if failure := self.failure or self._failure_of_ranks(number):
                 self._finish(number, failure)
             elif all(progress.round == number for progress in self._progress.values()):
@@ -193,15 +199,11 @@ class TrainerLead:
     # ---- One round ----
 
     def _run(self, number: int) -> None:
-        now = self._node.now
         if not self._round:
-            self._round = _Round(number, self._progress[self._ranks[0].key].step, now)
-            self._reserve(self._round)
+            self._round = _Round(number, self._progress[self._ranks[0].key].step, self._node.now)
         this = self._round
-        if not this.version:
-            if self._reserving_since is not None and now - self._reserving_since < self._store_patience_s:
-                return
-            this.version = self.highest = self.highest + 1
+        if not this.version and not self._number(this):
+            return
         if not this.deliveries and not self._gather(this):
             return
         if self._is_outnumbered(this):
@@ -212,15 +214,22 @@ class TrainerLead:
         for delivery in pending:
             self._follow(this, delivery)
         pending = [each for each in pending if each.is_open]
-        if sum(each.delivered for each in this.deliveries.values()) >= self._min_replicas:
-            for delivery in pending if all(each.replica.reply.busy_for == this.version for each in pending) else ():
+        has_enough = sum(each.delivered for each in this.deliveries.values()) >= self._min_replicas
+        if has_enough and all(each.replica.reply.busy_for == this.version for each in pending):
+            for delivery in pending:
                 delivery.failure = _BUSY
         if not any(each.is_open for each in pending):
             self._finish(number, None)
 
-    @property
-    def _store_patience_s(self) -> float:
-        return min(STORE_PATIENCE_S, self._node.timeout_s)
+    def _number(self, this: _Round) -> bool:
+        """Takes the next version without the store, once that has had its chance to give one."""
+        if self._reserving_since is None and not this.has_asked_store:
+            self._reserve(this)
+        patience_s = min(STORE_PATIENCE_S, self._node.timeout_s)
+        if self._reserving_since is not None and self._node.now - self._reserving_since < patience_s:
+            return False
+        this.version = self.highest = self.highest + 1
+        return True
 
     def _reserve(self, this: _Round) -> None:
         def done(roster: Roster | None) -> None:
@@ -230,21 +239,30 @@ class TrainerLead:
             if roster:
                 self.update(roster)
 
-        if self._reserving_since is None:
-            self._reserving_since = self._node.now
-            self._scout.reserve(self.highest, done)
+        self._reserving_since, this.has_asked_store = self._node.now, True
+        self._scout.reserve(self.highest, done)
 
     def _gather(self, this: _Round) -> bool:
         """Starts the deliveries once enough replicas have joined, or the time for that is up."""
+        now, timeout_s = self._node.now, self._node.timeout_s
         present = [replica for replica in self._replicas.values() if not self._has_left(replica)]
-        joined = sum(not self._node.is_silent(each.key) and not each.reply.failure for each in present)
-        if joined < self._min_replicas and self._node.now - this.since < self._node.timeout_s:
+        joined = [replica for replica in present if self._answers(replica)]
+        if len(joined) < self._min_replicas and now - this.since < timeout_s:
             return False
+        can_spare_stalled = sum(not replica.backoff.cause for replica in joined) >= self._min_replicas
         for replica in present:
-            this.deliveries[replica.key] = _Delivery(replica, self._node.now)
+            backoff = replica.backoff
+            delivery = _Delivery(replica, now, backoff.patience_s if can_spare_stalled else timeout_s)
+            this.deliveries[replica.key] = delivery
+            if can_spare_stalled and now < backoff.rests_until and self._answers(replica):
+                rest = f"skipped for another {backoff.rests_until - now:.1f} s, since its last transfers stalled"
+                delivery.failure = Failure("SyncTimeout", f"{rest}: {backoff.cause}")
             if isinstance(replica.plan, Failure) and not replica.fault:
                 self._prove(replica)
         return True
+
+    def _answers(self, replica: _Replica) -> bool:
+        return not self._node.is_silent(replica.key) and not replica.reply.failure
 
     def _is_outnumbered(self, this: _Round) -> bool:
         """Whether a replica knows this version from an earlier group, while it is not too late to take another."""
@@ -264,17 +282,20 @@ class TrainerLead:
         state = reply.state if reply.accepted == this.version and reply.epoch == self._epoch else None
         if state == "whole":
             delivery.delivered = True
+            replica.backoff.recover()
             return
         if not delivery.offer and isinstance(replica.plan, tuple):
             delivery.offer = Offer(this.version, this.step, replica.plan, self._witnesses)
         if state == "granted" and not delivery.write:
-            delivery.write = Write(this.number, this.version, replica.key, reply.targets)
+            delivery.write = Write(this.number, this.version, replica.key, reply.targets, delivery.patience_s)
 
         # Planning is ours, each rank watches its own writes, and a busy replica is alive.
         writing = delivery.write and any(replica.key not in each.written for each in self._progress.values())
         if not delivery.offer or writing or reply.busy_for == this.version:
             delivery.since = now
-        delivery.failure = self._failure_of(delivery, this.version, state)
+        delivery.failure = failure = self._failure_of(delivery, this.version, state)
+        if failure and failure.kind == "SyncTimeout" and self._answers(replica):  # A silent one costs nothing more.
+            replica.backoff.stall(now, failure.text)
 
     def _failure_of(self, delivery: _Delivery, version: int, state: str | None) -> Failure | None:
         replica, reply = delivery.replica, delivery.replica.reply
@@ -293,9 +314,9 @@ class TrainerLead:
             return Failure(
                 "TransportError", (state and reply.detail) or f"it gave version {version} up before it was whole"
             )
-        if self._node.now - delivery.since >= self._node.timeout_s:
+        if self._node.now - delivery.since >= delivery.patience_s:
             missing = "its count is not full" if delivery.write else f"no grant from its {reply.detail or 'rank 0'}"
-            return Failure("SyncTimeout", f"{missing} after {self._node.timeout_s:g} s")
+            return Failure("SyncTimeout", f"{missing} after {delivery.patience_s:g} s")
         return None
 
     def _finish(self, number: int, failure: Failure | None) -> None:
@@ -328,7 +349,7 @@ class TrainerLead:
         kind: Kind = (
             "PlanError" if "PlanError" in kinds else "SyncTimeout" if "SyncTimeout" in kinds else "TransportError"
         )
-        return Failure(kind, clip("\n".join(lines), 2 * MAX_TEXT_BYTES))
+        return Failure(kind, "\n".join(lines))
 
 
 SUPERSEDED = Failure("Superseded", "a newer trainer group has taken this channel over, so this one must stop")

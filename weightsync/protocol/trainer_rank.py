@@ -30,6 +30,7 @@ class Writer(Protocol):
 
 @dataclass(slots=True)
 class _Writing:
+    patience_s: float
     moved: int | None
     moved_at: float
 
@@ -78,17 +79,16 @@ class TrainerRank:
             if message.replicas != self._told.replicas:
                 self._writer.keep(message.replicas)
             self._told = message
-        elif isinstance(message, Write) and self._waiting and message.round == self._round:
-            if message.replica not in self._writing and message.replica not in self._ended:
-                self._start(message)
+        elif isinstance(message, Write) and self._is_new(message):
+            self._start(message)
 
     def advance(self) -> Iterator[Letter]:
         for replica, writing in list(self._writing.items()):
             moved = self._writer.moved(replica)
             if moved is None or moved != writing.moved:
                 writing.moved, writing.moved_at = moved, self._node.now
-            elif self._node.now - writing.moved_at >= self._node.timeout_s:
-                self._end(replica, Failure("SyncTimeout", f"no byte has moved for {self._node.timeout_s:g} s"))
+            elif self._node.now - writing.moved_at >= writing.patience_s:
+                self._end(replica, Failure("SyncTimeout", f"no byte has moved for {writing.patience_s:g} s"))
 
         ended = self._ended.items() if self._waiting else ()
         yield (
@@ -103,12 +103,17 @@ class TrainerRank:
             ),
         )
 
+    def _is_new(self, write: Write) -> bool:
+        has_begun = write.replica in self._writing or write.replica in self._ended
+        return self._waiting and write.round == self._round and not has_begun
+
     def _start(self, write: Write) -> None:
         def done(failure: Failure | None) -> None:
             if self._writing.get(write.replica) is writing:
                 self._end(write.replica, failure)
 
-        writing = self._writing[write.replica] = _Writing(None, self._node.now)
+        patience_s = write.patience_s or self._node.timeout_s
+        writing = self._writing[write.replica] = _Writing(patience_s, None, self._node.now)
         self._writer.write(write.replica, write.version, write.targets, done)
 
     def _end(self, replica: int, failure: Failure | None) -> None:
