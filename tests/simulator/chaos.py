@@ -1,0 +1,218 @@
+"""One seeded run: a random job suffers random faults, and must then recover once they are healed."""
+
+from tests.simulator.network import Weather
+from tests.simulator.referee import require
+from tests.simulator.world import World
+
+TIMEOUT_S = 4.0
+# A replica that stalled rests for up to eight timeouts.
+RECOVERY_S = 20 * TIMEOUT_S
+
+
+def simulate(seed, trace=None):
+    """Raises `Violation` if a promise is broken."""
+    chaos = Chaos(World(seed, trace))
+    chaos.rage()
+    chaos.heal()
+    chaos.require_recovery()
+    return chaos.world
+
+
+class Chaos:
+    def __init__(self, world):
+        self.world, self.clock, self.random = world, world.clock, world.clock.random
+        self._names = "abc"[: self.random.choice([1, 1, 2, 2, 3])]
+        self._remedies = []
+        for name in self._names:
+            self._start_replica(name)
+        self._start_trainers()
+
+    def rage(self):
+        """Each run has its own few kinds of fault, since all of them at once would let little get far."""
+        choice, world = self.random.choice, self.world
+        world.network.weather = Weather(
+            loss=choice([0, 0, 0.02, 0.2]),
+            repeats=choice([0, 0.1]),
+            stragglers=choice([0, 0.02, 0.1]),
+            congestion_s=choice([0, 0.03, 0.2]),
+        )
+        faults = self.random.sample(FAULTS, self.random.randint(1, 4))
+        world.run(self.clock.spread(0.01, 2))
+        for _ in range(self.random.randint(2, 8)):
+            world.run(self.clock.spread(0.01, 3))
+            if self.clock.chance(0.3):  # Syncs are short, and they are where faults hurt.
+                world.run(1, until=lambda: any(rank.source for rank in world.groups[-1].ranks))
+                world.run(self.clock.spread(1e-3, 6e-2))
+            elif self.clock.chance(0.5):
+                self._await_a_write()
+            choice(faults)(self)
+        world.run(self.clock.spread(0.1, 3 * TIMEOUT_S))
+
+    def heal(self):
+        self.clock.log("world", "heals")
+        self.world.network.weather = Weather()
+        while self._remedies:
+            self._remedy(self._remedies[0])
+
+    def require_recovery(self):
+        world, end = self.world, self.clock.now + RECOVERY_S
+        while self.clock.now < end:
+            group, replicas = self._supervise()
+            world.run(0.5)
+            keys = {replica.entry.lead.key for replica in replicas}
+            if not group.syncs or keys - {key for _, key in group.syncs[-1].outcome.delivered}:
+                continue
+            group.rounds = max(rank.round for rank in group.ranks)
+            if world.run(2 * TIMEOUT_S, until=lambda: _has_settled(group, replicas)):  # noqa: B023
+                return
+            group.rounds = float("inf")
+        versions = {replica: [rank.version for rank in replica.ranks] for replica in replicas}
+        require(False, "recovery", f"they serve {versions}, and the last sync was {group.syncs[-1:]}")
+
+    def _supervise(self):
+        """Starts again what has died, and nothing else: the rest must come back by itself."""
+        world = self.world
+        group = [each for each in world.groups if each.entry][-1]
+        if not group.is_whole:
+            group = self._start_trainers()
+        replicas = {replica.name: replica for replica in world.replicas if replica.entry}
+        replicas = [each if each.is_whole else self._start_replica(name) for name, each in replicas.items()]
+        for replica in replicas:
+            replica.is_whimsical = False
+            if replica.inplace:  # It gets only the versions that it is waiting for.
+                replica.pause_s = 0.03
+        return group, replicas
+
+    def _start_trainers(self):
+        return self.world.add_trainers(
+            size=self.random.randint(1, 3),
+            min_replicas=self.random.choice([0, 1, 1, len(self._names)]),
+            timeout_s=TIMEOUT_S,
+            pause_s=self.random.choice([0.15, 0.5, 1.0]),
+        )
+
+    def _start_replica(self, name):
+        return self.world.add_replica(
+            name,
+            size=self.random.randint(1, 3),
+            inplace=self.clock.chance(0.35),
+            shm=self.clock.chance(0.6),
+            striped=self.clock.chance(0.6),
+            timeout_s=self.random.choice([TIMEOUT_S, TIMEOUT_S, 1.5 * TIMEOUT_S]),
+            pause_s=self.random.choice([0.03, 0.2, 0.7]),
+            whimsical=self.clock.chance(0.7),
+        )
+
+    # ---- Faults ----
+
+    def crash(self):
+        self._victim("crashes").kill(with_host=self.clock.chance(0.5))
+
+    def close(self):
+        victim = self._victim("closes")
+        victim.run(victim.close)
+
+    def freeze(self):
+        victim = self._victim("freezes")
+        self._for_a_while(f"{victim} wakes", victim.freeze())
+
+    def interrupt(self):
+        waiting = [each for each in self._living() if each.is_waiting]
+        for victim in self.random.sample(waiting, min(len(waiting), 2)):
+            victim.run(victim.interrupt)
+
+    def dawdle(self):
+        victim = self.random.choice(self.random.choice(self.world.replicas).ranks)
+        victim.log("stops calling swap()")
+        self._for_a_while(f"{victim} calls swap() again", victim.dawdle())
+
+    def break_connection(self):
+        victim = self._victim("loses a connection")
+        victim.input(victim.node.lose, self.random.choice([0, *victim.node.contacts]))
+
+    def partition(self):
+        everyone = [*self._living(), self.world.store]
+        side = self.random.sample(everyone, self.random.randint(1, max(len(everyone) // 2, 1)))
+        rest = [each for each in everyone if each not in side]
+        for sources, targets in self.random.choice([[(side, rest)], [(rest, side)], [(side, rest), (rest, side)]]):
+            self.clock.log("network", f"is cut from {sources} to {targets}")
+            self._for_a_while(f"the cut from {sources} is mended", self.world.network.cut(sources, targets))
+
+    def cut_data_path(self):
+        writer = self.random.choice(self.world.groups[-1].ranks)
+        targets = self.random.choice(self.world.replicas).ranks[self.random.choice([0, -1]) :]
+        self.clock.log("network", f"carries no data from {writer} to {targets}")
+        self._for_a_while("data flows", self.world.network.cut([writer], targets, data_only=True))
+
+    def restart_trainers(self):
+        self._maybe_kill(self.world.groups[-1])
+        self._start_trainers()
+
+    def replace_frozen_trainers(self):
+        self._await_a_write()
+        for rank in self.world.groups[-1].ranks:
+            rank.log("freezes")
+            self._for_a_while(f"{rank} wakes", rank.freeze())
+        self._start_trainers()
+
+    def restart_replica(self):
+        replica = self.random.choice(self.world.replicas)
+        self._maybe_kill(replica)
+        self._start_replica(replica.name)
+
+    def stop_store(self):
+        loses_data = self.clock.chance(0.6)
+        self.clock.log("store", "loses its data" if loses_data else "stops")
+        self._for_a_while("the store is back", self.world.store.stop(loses_data=loses_data))
+
+    def _await_a_write(self):
+        self.world.run(1.5, until=lambda: any(rank.writer.is_writing for rank in self.world.groups[-1].ranks))
+
+    def _maybe_kill(self, group):
+        """A supervisor may also take for dead what is only slow."""
+        if self.clock.chance(0.5):
+            self.clock.log(group, "is killed")
+            for rank in group.ranks:
+                rank.kill(with_host=self.clock.chance(0.3))
+
+    def _living(self):
+        return [each for each in self.world.network.processes.values() if each.is_alive]
+
+    def _victim(self, what):
+        victim = self.random.choice(self._living() or self.world.groups[0].ranks)
+        victim.log(what)
+        return victim
+
+    def _for_a_while(self, what, undo):
+        self._remedies.append(remedy := (what, undo))
+        is_long = self.clock.chance(0.5)
+        seconds = TIMEOUT_S * self.random.uniform(0.8, 2.5) if is_long else self.clock.spread(0.01, TIMEOUT_S)
+        self.clock.after(seconds, self._remedy, remedy)
+
+    def _remedy(self, remedy):
+        if remedy in self._remedies:
+            self._remedies.remove(remedy)
+            self.clock.log("world", remedy[0])
+            remedy[1]()
+
+
+def _has_settled(group, replicas):
+    newest = group.syncs[-1].outcome.version
+    return not group.ranks[0].source and all(replica.serves(newest) for replica in replicas)
+
+
+FAULTS = (
+    Chaos.crash,
+    Chaos.close,
+    Chaos.freeze,
+    Chaos.interrupt,
+    Chaos.dawdle,
+    Chaos.break_connection,
+    Chaos.partition,
+    Chaos.partition,
+    Chaos.cut_data_path,
+    Chaos.restart_trainers,
+    Chaos.replace_frozen_trainers,
+    Chaos.restart_replica,
+    Chaos.stop_store,
+)

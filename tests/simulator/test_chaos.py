@@ -1,0 +1,33 @@
+import pytest
+
+from tests.simulator.__main__ import main
+from tests.simulator.chaos import simulate
+from tests.simulator.memory import Memory
+
+BATCH = 25
+
+
+@pytest.mark.parametrize("first", range(0, 300, BATCH))
+def test_every_promise_holds_under_random_faults(first, capsys):
+    assert main(["--first", str(first), "--seeds", str(BATCH)]) == 0, capsys.readouterr().out
+
+
+def test_a_seed_gives_the_same_run_every_time():
+    first, second, other = [], [], []
+    simulate(3, first.append)
+    world = simulate(3, second.append)
+    simulate(4, other.append)
+    assert first == second != other
+    assert simulate(3).clock.now == world.clock.now, "tracing changed the run"
+
+
+def test_the_command_names_a_failing_seed_and_replays_it(monkeypatch, capsys):
+    monkeypatch.setattr(Memory, "swap", lambda self: None)
+    assert main(["--seeds", "5"]) == 1
+    report = capsys.readouterr().out.splitlines()[0]
+    seed = report.split(":")[0].removeprefix("seed ")
+
+    with pytest.raises(AssertionError) as raised:
+        main(["--seed", seed])
+    assert report.endswith(str(raised.value))
+    assert "calls swap(" in capsys.readouterr().out
