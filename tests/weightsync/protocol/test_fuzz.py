@@ -1,0 +1,154 @@
+"""Seeded fuzzing of what is read from peers: first bytes, then messages that are well formed but senseless."""
+
+import json
+import random
+from collections import Counter
+
+import pytest
+from pydantic import ValidationError
+
+from tests.simulator.process import Process
+from tests.simulator.world import World
+from tests.weightsync.protocol.bench import peer
+from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
+from weightsync.errors import WeightSyncError
+from weightsync.protocol import messages
+from weightsync.protocol.messages import Envelope, Failure, Offer, Outcome, Swap, decode, encode
+
+STRANGER = 1 << 40
+DESCRIPTOR = Descriptor(host="10.0.0.1", scope="a/b/0", addresses={"tcp": "02001f90"}, key=7, nbytes=64, direct=True)
+ODD_VALUES = [None, True, -1, 0, 1 << 63, 1 << 64, 10**400, 0.5, 1e308, float("nan"), float("inf"), "", "1", "\0"]
+ODD_VALUES += ["\ud800", "x" * 300, "order", [], [[]], [0] * 9, {}, {"kind": "status"}, {"": ""}]
+ODD_BYTES = [b'"', b"\\", b"\\u", b"{", b"}", b"[" * 500, b"]", b",", b":", b"\xff", b"\0", b"-", b"e999", b"9" * 5000]
+
+
+def any_message(generator, peers):
+    choice = generator.choice
+
+    def count():
+        return choice([0, 1, 2, 3, generator.randrange(30), (1 << 63) - 1])
+
+    def some(make):
+        return tuple(make() for _ in range(generator.randrange(4)))
+
+    def key():
+        return choice(peers).key
+
+    text = choice(["", "why", "a\nb", "\x01" * 9])
+    failure = Failure(choice(messages.Kind.__args__), text)
+    maybe_failure, flag = choice([None, None, failure]), choice([False, True])
+    offer = choice([None, Offer(count(), choice([None, -5]), some(lambda: generator.randrange(3)))])
+    targets, named = some(lambda: choice(peers)), some(lambda: ("a", key()))
+    state = choice(["opening", "granted", "whole", "dropped"])
+    return choice(
+        [
+            messages.Progress(count(), flag, count(), some(key), some(lambda: (key(), failure)), maybe_failure),
+            messages.Round(some(key), Outcome(count(), count(), named, (("a", text),), named, maybe_failure)),
+            messages.Write(count(), count(), key(), targets, choice([None, 0.0, 1e300])),
+            messages.Request(count(), choice(peers), offer, count(), maybe_failure),
+            messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure, count()),
+            messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure),
+            messages.Status(count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag),
+        ]
+    )
+
+
+def with_odd_bytes(generator, data):
+    start = generator.randrange(len(data))
+    insert = generator.choice([b"", generator.randbytes(2), generator.choice(ODD_BYTES), data[start // 2 : start]])
+    return data[:start] + insert + data[start + generator.choice([0, 1, 4, len(data)]) :]
+
+
+def with_an_odd_value(generator, value):
+    if not value or not isinstance(value, dict | list) or generator.random() < 0.1:
+        return generator.choice(ODD_VALUES)
+    where = generator.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if generator.random() < 0.1:
+        del value[where]
+    else:
+        value[where] = with_an_odd_value(generator, value[where])
+    return value
+
+
+def mangle(generator, data):
+    if generator.random() < 0.5:
+        return with_odd_bytes(generator, data)
+    header, brace, rest = data.partition(b"{")
+    return header + json.dumps(with_an_odd_value(generator, json.loads(brace + rest))).encode()
+
+
+def test_decode_refuses_or_gives_what_can_be_sent_on():
+    generator, results = random.Random(0), Counter()
+    for _ in range(5000):
+        data = mangle(generator, encode(Envelope(1, 1, 60.0, any_message(generator, [DESCRIPTOR]))))
+        try:
+            envelope = decode(data)
+        except WeightSyncError:
+            results["refused"] += 1
+        else:
+            results["read"] += 1
+            assert decode(encode(envelope)) == envelope
+    assert min(results["refused"], results["read"]) > 200
+
+
+def test_a_descriptor_is_refused_or_within_its_bounds():
+    generator, results = random.Random(0), Counter()
+    for _ in range(8000):
+        try:
+            read = Descriptor.model_validate_json(mangle(generator, DESCRIPTOR.model_dump_json().encode()))
+        except ValidationError:
+            results["refused"] += 1
+        else:
+            results["read"] += 1
+            assert 0 <= read.key < 1 << 64 and 0 <= read.nbytes < 1 << 62
+            assert all(len(bytes.fromhex(address)) <= 64 for address in read.addresses.values())
+            assert Descriptor.model_validate_json(read.model_dump_json()) == read
+    assert min(results["refused"], results["read"]) > 200
+
+
+def test_a_failure_that_fills_a_message_leaves_room_to_be_passed_on():
+    data = encode(Envelope(1, 1, 60.0, messages.Request(1, DESCRIPTOR, failure=Failure("PlanError", "why"))))
+    request = decode(data.replace(b"why", b"x" * (MAX_MESSAGE_BYTES - len(data)))).message
+    assert len(request.failure.text) <= messages.MAX_TEXT_BYTES
+
+
+def busy_world(seed):
+    world = World(seed)
+    world.add_replica("a", size=2, pause_s=0.05)
+    world.add_replica("b", size=2, inplace=True, pause_s=0.01)
+    world.add_trainers(size=2, min_replicas=2, pause_s=0.05)
+    world.run(1)
+    return world, list(world.network.processes.values())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_strangers_messages_harm_nothing(seed):
+    world, processes = busy_world(seed)
+    generator, group, stranger = random.Random(seed), world.groups[0], Process(world, "stranger", 1.0).node.me
+    before = len(group.syncs)
+    for sequence in range(1, 1000):
+        message, victim = any_message(generator, [stranger]), generator.choice(processes)
+        # Whoever names a newer epoch is the newer trainer.
+        if not (isinstance(message, messages.Request) and message.epoch >= group.entry.epoch):
+            victim.input(victim.node.receive, Envelope(stranger.key, sequence, 4.0, message))
+        world.run(0.003)
+    assert len(group.syncs) > before + 5
+    assert all(sync.delivered == {"a", "b"} for sync in group.syncs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_message_makes_a_machine_raise_whoever_it_claims_to_be_from(seed):
+    world, processes = busy_world(seed)
+    generator, sent = random.Random(seed), []
+    world.run(generator.random())
+    peers = [peer(STRANGER), *(each.node.me for each in processes)]
+    for process in processes:  # From here on the machines hear only nonsense.
+        process.node._send = lambda _, envelope: sent.append(encode(envelope))
+    for sequence in range(1 << 30, (1 << 30) + 400):
+        node, sender = generator.choice(processes).node, generator.choice(peers)
+        timeout_s = generator.choice([1e-300, 4.0, 1e300])
+        node.now += generator.choice([0, 0, 0.01, 1])
+        node.receive(decode(encode(Envelope(sender.key, sequence, timeout_s, any_message(generator, peers)))))
+        node.forget_strangers()
+        node.step()
+    assert 0 < max(map(len, sent)) <= MAX_MESSAGE_BYTES
