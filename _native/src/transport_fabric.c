@@ -19,6 +19,7 @@ const ws_transport ws_tcp = {.open = absent};
 
 #else
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <poll.h>
 #include <pthread.h>
@@ -32,6 +33,7 @@ const ws_transport ws_tcp = {.open = absent};
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* An inbox's ring: the buffers that it keeps posted for frames. */
@@ -163,7 +165,36 @@ static int fabric_listen(void *state, ws_inbox *inbox) {
     return error;
 }
 
-static void fabric_unlisten(void *state, ws_inbox *inbox) { close_endpoint(state, inbox->state); }
+static bool is_stream_at(int fd, const ws_address *address) {
+    struct sockaddr_storage local;
+    socklen_t length = sizeof local, type_length = sizeof(int);
+    int type;
+    return !getsockname(fd, (struct sockaddr *)&local, &length) && length == address->nbytes &&
+           !memcmp(&local, address->bytes, length) && !getsockopt(fd, SOL_SOCKET, SO_TYPE, &type, &type_length) &&
+           type == SOCK_STREAM;
+}
+
+/* Shuts down the provider's listener at `address` and all that it has accepted. Returns how many sockets those are. */
+static int hang_up(const ws_address *address) {
+    DIR *descriptors = opendir("/proc/self/fd");
+    if (!descriptors) return 0;
+    int count = 0;
+    for (struct dirent *entry; (entry = readdir(descriptors));) {
+        int fd = atoi(entry->d_name);
+        if (entry->d_name[0] == '.' || !is_stream_at(fd, address)) continue;
+        shutdown(fd, SHUT_RDWR);
+        count++;
+    }
+    closedir(descriptors);
+    return count;
+}
+
+/* A connection that was accepted, but whose peer has not spoken yet, outlives the endpoint and still points at it: the
+ * provider crashes when that peer wakes or dies. So it must see those connections end while the endpoint is there. */
+static void fabric_unlisten(void *state, ws_inbox *inbox) {
+    for (int sockets = hang_up(&inbox->address); sockets > 1; sockets--) drain(state, 0);
+    close_endpoint(state, inbox->state);
+}
 
 /* ---- The link's side ---- */
 
