@@ -188,11 +188,11 @@ class Sender:
             for name, reason in outcome.failed:
                 faults += [f"replica {name!r}:", *self._faults(dict(outcome.unplannable).get(name), reason)]
             return PlanError(faults)
-        if not outcome.version:
-            with suppress(StoreDown, TimeoutError):
-                trainer = self._station.store_worker.submit(self._station.directory.roster).result(FAREWELL_S).trainer
-                if trainer and trainer.epoch > self._epoch:
-                    return SUPERSEDED.error()
+        # A takeover may first show as a closed region, or as a rank 0 that has stopped.
+        with suppress(StoreDown, TimeoutError):
+            trainer = self._station.store_worker.submit(self._station.directory.roster).result(FAREWELL_S).trainer
+            if trainer and trainer.epoch > self._epoch:
+                return SUPERSEDED.error()
         return failure.error()
 
     def _faults(self, replica: int | None, otherwise: str) -> tuple[str, ...]:
