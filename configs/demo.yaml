@@ -13,4 +13,5 @@ steps: 20
 prompts_per_step: 4
 group_size: 8
 max_staleness: 1
+checkpoint_every: 10
 output: runs/demo

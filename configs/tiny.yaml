@@ -19,3 +19,4 @@ steps: 24
 prompts_per_step: 4
 group_size: 32
 max_staleness: 1
+checkpoint_every: 8

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -40,14 +46,14 @@ class Trainer:
         address: group.Address,
         source: str | PreTrainedConfig,
         *,
+        resume: Path | None,
         channel: str,
         transport: str,
-        replicas: int,
         learning_rate: float,
         seed: int,
         timeout_s: float,
     ) -> None:
-        """`source` names a checkpoint, or is the config of a model to initialise from `seed`."""
+        """`source` names a model, or is the config of one to initialise from `seed`. `resume` is a `checkpoint`."""
         group.join(address, rank=self._rank, world_size=self._world_size, device=self._device.type, timeout_s=timeout_s)
         torch.manual_seed(seed)  # The same on every rank, since each keeps its own slice of what it builds.
         self._model = _load(source)
@@ -57,7 +63,10 @@ class Trainer:
             if type(module).__name__ in blocks or module is self._model:
                 fully_shard(module, mesh=mesh)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=learning_rate, weight_decay=0.0, fused=True)
-        self._sender = Sender(self._model, channel, transport=transport, min_replicas=replicas)
+        if resume:
+            self._restore(resume)
+        # A dead replica must not hold up training. The driver reads each report, and replaces whoever it lacks.
+        self._sender = Sender(self._model, channel, transport=transport, min_replicas=0)
 
     def train(self, batch: Sequence[grpo.Sample]) -> None:
         mine = batch[self._rank :: self._world_size]
@@ -71,6 +80,10 @@ class Trainer:
     def sync(self, step: int) -> SyncReport:
         return self._sender.sync(step)
 
+    def checkpoint(self, folder: Path) -> None:
+        """Each rank writes its own shards of the model and the optimizer."""
+        dcp.save(self._state(), checkpoint_id=folder)
+
     def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
         whole = get_model_state_dict(self._model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
         if self._rank == 0:
@@ -82,6 +95,18 @@ class Trainer:
 
     def inspect(self, function: Callable[[nn.Module], T]) -> T:
         return function(self._model)
+
+    def _state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self._model, self._optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+    def _restore(self, folder: Path) -> None:
+        state = self._state()
+        # A parameter that has never had a gradient has no optimizer state in the checkpoint.
+        dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        set_state_dict(
+            self._model, self._optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
 
 
 def _load(source: str | PreTrainedConfig) -> PreTrainedModel:

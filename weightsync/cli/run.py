@@ -3,6 +3,7 @@
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from weightsync.errors import UsageError
 
 if TYPE_CHECKING:
     from weightsync.job.driver import Step
+    from weightsync.job.supervisor import Restart
 
 _ROW = "{:>4}  {:>6}  {:>7}  {:>9}  {:>9}  {:>9}  {:>9}  {}"
 
@@ -35,9 +37,11 @@ def run(
     from weightsync.job import cluster, policy
     from weightsync.job.driver import Job
 
+    stdout = sys.stdout
+
     def say(line: str) -> None:
         if not as_json:
-            print(line, flush=True)
+            print(line, file=stdout, flush=True)
 
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
@@ -52,19 +56,26 @@ def run(
 
     output = _make_folder(config.output)
     say(f"Training {model} on {config.task}: trainer ranks {config.trainer_ranks}, replicas {config.rollout.replicas}")
-    with cluster.connect():
-        job = Job(config, prepared)
+    restarts = []
+
+    def tell(restart: "Restart") -> None:
+        restarts.append(asdict(restart))
+        say(f"Restart {len(restarts)} of at most {config.max_restarts}: {_describe(restart)}")
+
+    # Ray prints its own notice of a dead worker, which would break the table or the JSON.
+    with redirect_stdout(sys.stderr), cluster.connect():
+        job = Job(config, prepared, output, on_restart=tell)
         say(_ROW.format("step", "reward", "version", "staleness", "sync", "pause", "bytes", "transport"))
         steps = []
         for step in job.train():
             steps.append(asdict(step))
             say(_row(step))
-        job.save(output)
+        job.save()
         say(f"Saved the model in {output}")
         tensors = job.check()
     say(f"Every replica's weights equal the trainer's bit for bit ({tensors} tensors, as {config.rollout.dtype}).")
     if as_json:
-        print_json({"steps": steps, "output": str(output), "tensors_equal": tensors})
+        print_json({"steps": steps, "restarts": restarts, "output": str(output), "tensors_equal": tensors})
 
 
 def _make_folder(output: Path | None) -> Path:
@@ -76,6 +87,11 @@ def _make_folder(output: Path | None) -> Path:
     except OSError as error:
         raise UsageError(f"output: cannot write in {folder}: {error.strerror}; choose another folder") from None
     return folder
+
+
+def _describe(restart: "Restart") -> str:
+    remedy = "replacing it" if restart.resumed_step is None else f"the trainers resume from step {restart.resumed_step}"
+    return f"{restart.actor} {restart.reason}; {remedy}"
 
 
 def _row(step: "Step") -> str:

@@ -31,6 +31,14 @@ class JobError(WeightSyncError):
     """An actor failed, or the job's result is wrong."""
 
 
+class ActorDied(JobError):
+    """An actor's process is gone, and not because its own code raised."""
+
+    def __init__(self, actor: str) -> None:
+        super().__init__(f"{actor} died")
+        self.actor = actor
+
+
 @contextmanager
 def connect() -> Iterator[None]:
     """Leaving ends the job's actors, and the cluster too if it was started here."""
@@ -109,6 +117,16 @@ def gather(calls: Mapping[str, "ray.ObjectRef[Any]"], timeout_s: float) -> dict[
         try:
             results[name] = ray.get(done[0])
         except ray.exceptions.RayError as error:
+            if _is_death(error):
+                raise ActorDied(name) from error
             cause = getattr(error, "cause", None)
             raise JobError(f"{name} failed: {cause if isinstance(cause, WeightSyncError) else error}") from error
     return {name: results[name] for name in calls}
+
+
+def _is_death(error: ray.exceptions.RayError) -> bool:
+    if isinstance(error, ray.exceptions.RayTaskError):  # It also takes the type of whatever the actor raised.
+        return False
+    if isinstance(error, ray.exceptions.RayActorError):
+        return not error.actor_init_failed
+    return isinstance(error, ray.exceptions.OutOfMemoryError | ray.exceptions.ObjectLostError)

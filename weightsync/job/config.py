@@ -59,12 +59,16 @@ class JobConfig(_Section):
     group_size: int = Field(default=8, ge=2)
     """Replies to each prompt. GRPO compares them with each other, so one is not enough."""
     max_staleness: NonNegativeInt = 1
-    """How many versions a token may lag behind the weights that train on it. 0 is synchronous."""
+    """How many steps a token may lag behind the weights that train on it. 0 is synchronous."""
+    checkpoint_every: PositiveInt = 50
+    """In steps: the most work that a dead trainer can cost."""
+    max_restarts: NonNegativeInt = 10
+    """In the whole job. The trainers' restart as a group counts as one."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     timeout_s: PositiveFloat = 1800.0
     """The longest wait for any one stage: start-up, a batch of replies, a training step."""
     output: Path | None = None
-    """The folder for the final model, from the working directory. By default, a new one under runs/."""
+    """For the final model and the checkpoints, from the working directory. By default, a new folder in runs/."""
 
     @field_validator("model", mode="plain")
     @classmethod

@@ -4,25 +4,23 @@ The driver handles only tokens and scores. The weights go from the `Sender` in e
 `Receiver` in each rollout.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any
-from uuid import uuid4
 
 import ray
 
 from weightsync.job import check, cluster
 from weightsync.job.config import RunnableConfig
+from weightsync.job.orders import Orders
 from weightsync.job.policy import Policy
-from weightsync.job.staleness import order_ahead
+from weightsync.job.supervisor import Restart, Supervisor
 from weightsync.job.tasks import Problem
 from weightsync.rollout.actor import Generated, Rollout
 from weightsync.trainers import grpo
-from weightsync.trainers.actor import Trainer
 from weightsync.trainers.sender import SyncReport
 
 
@@ -34,7 +32,7 @@ class Step:
     version: int
     """What this step published."""
     staleness: int
-    """How many versions the batch's oldest token lagged behind the weights that trained on it."""
+    """How many steps the batch's oldest token lagged behind the weights that trained on it."""
     sync_seconds: float
     pause_seconds: float | None
     """The longest swap while the batch was generated, if there was one."""
@@ -42,95 +40,98 @@ class Step:
     transports: list[str]
 
 
-@dataclass(frozen=True, slots=True)
-class _Order:
-    """A batch that the rollouts have been asked for. Both fields go by replica."""
-
-    problems: dict[str, list[Problem]]
-    calls: dict[str, "ray.ObjectRef[Generated]"]
-
-
 class Job:
-    """Starts the actors on the connected Ray cluster, where they last as long as this object."""
+    """Runs on the connected Ray cluster. The model and the checkpoints go in `output`."""
 
-    def __init__(self, config: RunnableConfig, policy: Policy, rollout_class: type[Rollout] = Rollout) -> None:
-        self._config, self._policy = config, policy
+    def __init__(
+        self,
+        config: RunnableConfig,
+        policy: Policy,
+        output: Path,
+        *,
+        on_restart: Callable[[Restart], None],
+        rollout_class: type[Rollout] = Rollout,
+    ) -> None:
+        self._config, self._policy, self._output, self._on_restart = config, policy, output, on_restart
         self._random = Random(config.seed)
-        self._version = 0
-
-        num_actors = config.trainer_ranks + config.rollout.replicas
-        if config.device == "cuda":
-            cluster.require_gpus(num_actors)
-        # Whole CPUs are not reserved, so that a small machine can hold more actors than it has cores.
-        resources = {"num_cpus": 0, "num_gpus": int(config.device == "cuda")}
-        threads = max(1, int(ray.cluster_resources().get("CPU", 0)) // num_actors)
-        channel = f"policy-{uuid4().hex[:8]}"  # Jobs may share a Ray namespace.
-
-        def actor(cls: type, name: str) -> Any:
-            return ray.remote(cls).options(name=f"{channel}/{name}", **resources)
-
-        self._trainers = {
-            f"trainer-{rank}": actor(Trainer, f"trainer-{rank}").remote(
-                rank, dp=config.trainer.dp, fsdp=config.trainer.fsdp, device=config.device, threads=threads
-            )
-            for rank in range(config.trainer_ranks)
-        }
-        self._rollouts = {
-            f"rollout-{index}": actor(rollout_class, f"rollout-{index}").remote(
-                policy.config,
-                replica=f"rollout-{index}",
-                dtype=config.rollout.dtype,
-                device=config.device,
-                threads=threads,
-                seed=config.seed + 1 + index,
-            )
-            for index in range(config.rollout.replicas)
-        }
-        (address,) = self._call({"trainer-0": self._trainers["trainer-0"]}, "listen").values()
-        self._call(
-            self._trainers,
-            "start",
-            address,
-            policy.checkpoint or policy.config,
-            channel=channel,
-            transport=config.transport,
-            replicas=config.rollout.replicas,
-            learning_rate=config.trainer.learning_rate,
-            seed=config.seed,
-            timeout_s=config.timeout_s,
-        )
-        self._call(self._rollouts, "start", channel=channel, transport=config.transport)
+        self._step = self._version = 0
+        self._step_of_version: dict[int, int] = {}  # A restart spends versions without taking steps.
+        self._orders = Orders(self._draw, self._place, max_staleness=config.max_staleness)
+        self.actors = Supervisor(config, policy, output, rollout_class, on_start=self._sync, on_restart=self._write_off)
 
     def train(self) -> Iterator[Step]:
-        self._sync(step=0)
-        orders = order_ahead(self._order, steps=self._config.steps, max_staleness=self._config.max_staleness)
-        for step, order in enumerate(orders, start=1):
-            generated: dict[str, Generated] = cluster.gather(order.calls, self._config.timeout_s)
-            batch, rewards = _score(order.problems, generated)
-            oldest = min(int(group.versions.min()) for result in generated.values() for group in result.groups)
-            staleness = self._version - oldest
+        """Once the trainers have gone back to a checkpoint, the steps after it come again."""
+        while self._step < self._config.steps:
+            yield self.actors.persist(self._take_step)
 
-            self._call(self._trainers, "train", batch)
-            reports = self._sync(step)
-            yield Step(
-                step=step,
-                reward=fmean(rewards),
-                version=self._version,
-                staleness=staleness,
-                sync_seconds=max(report.seconds for report in reports),
-                pause_seconds=max((pause for result in generated.values() for pause in result.pauses_s), default=None),
-                nbytes=sum(report.nbytes for report in reports),
-                transports=sorted({name for report in reports for name in report.transports.values()}),
-            )
-
-    def save(self, folder: Path) -> None:
-        self._call(self._trainers, "save", folder, self._policy.tokenizer)
+    def save(self) -> None:
+        actors = self.actors
+        actors.persist(lambda: actors.call(actors.trainers, "save", self._output, self._policy.tokenizer))
 
     def check(self) -> int:
         """Raises unless every replica serves the trainer's weights, bit for bit. Returns the number of tensors."""
-        self._call(self._rollouts, "swap", self._version)
-        served = self._call(self._rollouts, "inspect", check.digests)
-        trained = self._call(self._trainers, "inspect", partial(check.digests, like=served["rollout-0"]))["trainer-0"]
+        return self.actors.persist(self._compare)
+
+    def _take_step(self) -> Step:
+        actors, config = self.actors, self._config
+        order = self._orders.first(steps_left=config.steps - self._step)
+        generated: dict[str, Generated] = actors.gather(order.calls)
+        self._orders.pop()
+        batch, rewards = _score(order.problems, generated)
+        oldest = min(int(group.versions.min()) for result in generated.values() for group in result.groups)
+        staleness = self._step - self._step_of_version[oldest]
+
+        actors.call(actors.trainers, "train", batch)
+        self._step += 1
+        reports = self._sync()
+        # The last step too, so that trainers who die in `save` or `check` come back with the final weights.
+        if self._step % config.checkpoint_every == 0 or self._step == config.steps:
+            actors.checkpoint(self._step)
+        return Step(
+            step=self._step,
+            reward=fmean(rewards),
+            version=self._version,
+            staleness=staleness,
+            sync_seconds=max(report.seconds for report in reports),
+            pause_seconds=max((pause for result in generated.values() for pause in result.pauses_s), default=None),
+            nbytes=sum(report.nbytes for report in reports),
+            transports=sorted({name for report in reports for name in report.transports.values()}),
+        )
+
+    def _sync(self) -> list[SyncReport]:
+        reports: list[SyncReport] = list(self.actors.call(self.actors.trainers, "sync", self._step).values())
+        self._version = reports[0].version
+        self._step_of_version[self._version] = self._step
+        self.actors.dismiss_undelivered(reports[0])
+        return reports
+
+    def _draw(self) -> dict[str, list[Problem]]:
+        replicas = self.actors.replicas
+        drawn = [self._policy.task.draw(self._random) for _ in range(self._config.prompts_per_step)]
+        return {replica: drawn[index :: len(replicas)] for index, replica in enumerate(replicas)}
+
+    def _place(self, replica: str, problems: list[Problem]) -> "ray.ObjectRef[Generated]":
+        call: ray.ObjectRef[Generated] = self.actors.rollouts[replica].generate.remote(
+            [problem.prompt for problem in problems],
+            group_size=self._config.group_size,
+            num_tokens=self._policy.task.reply_tokens,
+            min_version=self._version,
+        )
+        return call
+
+    def _write_off(self, restart: Restart) -> None:
+        if restart.resumed_step is None:
+            self._orders.forget(restart.actor)
+        else:
+            self._step = restart.resumed_step
+            self._orders.clear()  # They come from weights that the new trainers will never have.
+        self._on_restart(restart)
+
+    def _compare(self) -> int:
+        actors = self.actors
+        actors.call(actors.rollouts, "swap", self._version)
+        served = actors.call(actors.rollouts, "inspect", check.digests)
+        trained = actors.call(actors.trainers, "inspect", partial(check.digests, like=served["rollout-0"]))["trainer-0"]
         faults = [
             f"{replica} differs from the trainer in {len(names)} of {len(trained)} tensors, such as {names[0]}"
             for replica, digests in served.items()
@@ -140,38 +141,14 @@ class Job:
             raise cluster.JobError("\n".join(faults))
         return len(trained)
 
-    def _sync(self, step: int) -> list[SyncReport]:
-        reports: list[SyncReport] = list(self._call(self._trainers, "sync", step).values())
-        self._version = reports[0].version
-        return reports
-
-    def _order(self) -> _Order:
-        task = self._policy.task
-        drawn = [task.draw(self._random) for _ in range(self._config.prompts_per_step)]
-        problems = {replica: drawn[index :: len(self._rollouts)] for index, replica in enumerate(self._rollouts)}
-        calls = {
-            replica: rollout.generate.remote(
-                [problem.prompt for problem in problems[replica]],
-                group_size=self._config.group_size,
-                num_tokens=task.reply_tokens,
-                min_version=self._version,
-            )
-            for replica, rollout in self._rollouts.items()
-        }
-        return _Order(problems, calls)
-
-    def _call(self, actors: Mapping[str, Any], method: str, *args: object, **kwargs: object) -> dict[str, Any]:
-        calls = {name: getattr(actor, method).remote(*args, **kwargs) for name, actor in actors.items()}
-        return cluster.gather(calls, self._config.timeout_s)
-
 
 def _score(
     problems: Mapping[str, list[Problem]], generated: Mapping[str, Generated]
 ) -> tuple[list[grpo.Sample], list[float]]:
     """The batch to train on, and each reply's reward."""
     batch, all_rewards = [], []
-    for replica, result in generated.items():
-        for problem, group in zip(problems[replica], result.groups, strict=True):
+    for replica, share in problems.items():
+        for problem, group in zip(share, generated[replica].groups, strict=True):
             replies = group.tokens.tolist()
             rewards = [problem.reward(reply) for reply in replies]
             for reply, logprobs, advantage in zip(

@@ -1,6 +1,7 @@
 import ipaddress
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def test_the_tiny_job_learns_to_count(start_locally):
     assert (job.returncode, stderr) == (0, "")
     report = json.loads(stdout)
     steps = report["steps"]
+    assert report["restarts"] == []
     assert steps[0]["reward"] < 0.25
     assert fmean(step["reward"] for step in steps[-5:]) > 0.7
     assert [step["version"] for step in steps] == list(range(2, 26))
@@ -66,7 +68,7 @@ def test_the_tiny_job_learns_to_count(start_locally):
     assert (following == torch.arange(1, 9) % 8).sum() >= 6
 
 
-def test_a_local_job_listens_on_loopback_and_ends_with_ctrl_c(start_locally, tmp_path):
+def test_a_local_job_listens_on_loopback_tells_of_a_restart_and_ends_with_ctrl_c(start_locally, tmp_path):
     import psutil
 
     job = start_locally(tiny(tmp_path, steps=100_000))
@@ -81,9 +83,14 @@ def test_a_local_job_listens_on_loopback_and_ends_with_ctrl_c(start_locally, tmp
     assert hosts
     assert all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts), hosts
 
+    next(process for process in filter(is_alive, processes) if "ray::Rollout" in " ".join(process.cmdline())).kill()
+    told = next(line for line in job.stdout if not line.split()[0].isdigit())
+    assert re.fullmatch(r"Restart 1 of at most 10: rollout-[01] died; replacing it\n", told)
+
     os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
     _, stderr = job.communicate(timeout=60)
-    assert (job.returncode, stderr) == (130, "")
+    assert job.returncode == 130
+    assert "Traceback" not in stderr
     deadline = time.monotonic() + 30
     while left := [process for process in processes if is_alive(process)]:
         assert time.monotonic() < deadline, left

@@ -32,7 +32,18 @@ def test_gather_names_whoever_is_late_or_dead(ray_namespace):
             os._exit(1)
 
     stuck, doomed = Actor.remote(), Actor.remote()
-    with pytest.raises(cluster.JobError, match=r"^trainer-1 failed"):
+    with pytest.raises(cluster.ActorDied, match=r"^trainer-1 died"):
         cluster.gather({"trainer-0": stuck.hang.remote(), "trainer-1": doomed.die.remote()}, timeout_s=120)
     with pytest.raises(SyncTimeout, match="no answer from trainer-0 in"):
         cluster.gather({"trainer-0": stuck.hang.remote()}, timeout_s=0.1)
+
+
+def test_an_exception_in_a_constructor_is_not_a_death(ray_namespace):
+    @ray.remote(num_cpus=0)
+    class Actor:
+        def __init__(self):
+            raise ValueError("no such dtype")
+
+    actor = Actor.remote()
+    with pytest.raises(cluster.JobError, match=r"(?s)^rollout-0 failed: .*no such dtype"):
+        cluster.gather({"rollout-0": actor.__ray_ready__.remote()}, timeout_s=120)

@@ -34,6 +34,8 @@ def test_a_model_path_starts_from_the_config_file(tmp_path):
         ("rollout: {replica: 2}", "rollout.replica"),
         ("group_size: 1", "group_size"),
         ("max_staleness: -1", "max_staleness"),
+        ("checkpoint_every: 0", "checkpoint_every"),
+        ("max_restarts: -1", "max_restarts"),
         ("device: tpu", "device"),
     ],
 )

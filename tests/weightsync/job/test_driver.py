@@ -22,13 +22,13 @@ def tiny(max_staleness=1, **trainer):
     return config, prepare(config)
 
 
-def test_of_two_jobs_on_one_cluster_only_the_one_that_swaps_learns(ray_namespace):
+def test_of_two_jobs_on_one_cluster_only_the_one_that_swaps_learns(ray_namespace, tmp_path):
     class NeverSwaps(Rollout):
         def swap(self, min_version=None):
             return self._receiver.version or super().swap(min_version)
 
-    stuck = Job(*tiny(), rollout_class=NeverSwaps)
-    healthy = Job(*tiny(max_staleness=0, dp=2))
+    stuck = Job(*tiny(), tmp_path / "stuck", on_restart=pytest.fail, rollout_class=NeverSwaps)
+    healthy = Job(*tiny(max_staleness=0, dp=2), tmp_path / "healthy", on_restart=pytest.fail)
 
     stuck_steps, healthy_steps = zip(*zip(stuck.train(), healthy.train(), strict=True), strict=True)
 
