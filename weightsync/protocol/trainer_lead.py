@@ -175,7 +175,8 @@ class TrainerLead:
         deliveries = self._round.deliveries if self._round else {}
         proven = (key for key, replica in self._replicas.items() if isinstance(replica.plan, tuple))
         told = Round(tuple(key for key in proven if not self._node.is_silent(key)), self._outcome)
-        for message in (told, *(each.write for each in deliveries.values() if each.write and each.is_open)):
+        news: list[Message] = [told, *(each.write for each in deliveries.values() if each.write and each.is_open)]
+        for message in news:
             for peer in self._ranks:
                 yield peer, message
         if self.failure is not SUPERSEDED:

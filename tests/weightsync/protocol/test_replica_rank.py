@@ -93,3 +93,16 @@ def test_an_offer_without_a_count_for_this_rank_is_ignored():
     rank = Rank()
     rank.hear(LEAD, Order(Offer(1, None, (1,))))
     assert rank.last_said(Status).opened == 0
+
+
+def test_a_version_that_wait_returned_is_held_for_the_next_swap():
+    rank = Rank()
+    rank.hear(LEAD, Order(OFFER))
+    rank.land()
+    assert rank.last_said(Status).hold_s == 0
+
+    wait = rank.machine.start_wait(1, None)
+    rank.hear(LEAD, Order(OFFER, ready=1))
+    assert rank.machine.poll_wait(wait) == 1
+    rank.machine.end_wait(wait)
+    assert rank.last_said(Status).hold_s > 0
