@@ -24,18 +24,21 @@ class Stage:
         self.options = {"timeout": LONG_TIMEOUT_S, **options}
         self.steps = itertools.count(1)
         self._players = []
+        self._port = None
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         Group(self._players).close()
+        if self._port:
+            self._port.close()
 
     # ---- The cast ----
 
     def start_store(self):
         """Runs `weightsync serve`, again at the same address if it has run before."""
-        if "store" not in self.options:
+        if not self._port:
             # Bound but not listening, it keeps others off the port while the store is down.
             self._port = socket.socket()
             self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
