@@ -41,7 +41,7 @@ def loopback_only():
 
     others = sorted(name for name, link in psutil.net_if_stats().items() if link.isup and name != "lo")
     if others and os.environ.get("WEIGHTSYNC_TEST_RAY") != "1":
-        pytest.skip(
+        (pytest.fail if os.environ.get("WEIGHTSYNC_TEST_STRICT") else pytest.skip)(
             f"Ray probes outside addresses when it starts, and {', '.join(others)} is up; "
             "run `make test`, which isolates the network, or set WEIGHTSYNC_TEST_RAY=1"
         )

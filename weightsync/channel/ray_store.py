@@ -59,6 +59,11 @@ class RayStore:
         if not ray.is_initialized():  # Any call would start a new Ray.
             raise StoreDown("Ray has been shut down in this process")
         try:
+            if self._actor is None and method == "get":  # Looking into a mistyped namespace must leave nothing there.
+                try:
+                    self._actor = ray.get_actor(ACTOR_NAME, self._namespace)
+                except ValueError:
+                    return None
             if self._actor is None:
                 # Explicit scheduling keeps it out of the placement group of whoever happens to come first.
                 options = {"lifetime": "detached", "num_cpus": 0, "scheduling_strategy": "DEFAULT"}

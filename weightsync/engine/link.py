@@ -53,7 +53,7 @@ class Link:
 
     def write(self, source: "Buffer", offset: int = 0, *, imm: int | None = None) -> Future[None]:
         """Writes `source` at `offset` of the region. Then `imm`, if given, counts once at the region's owner."""
-        array = np.frombuffer(source, np.uint8)
+        array = np.frombuffer(memoryview(source), np.uint8)
         copies = records.contiguous(np.array([array.ctypes.data]), np.array([offset]), np.array([array.nbytes]))
         return self.prepare(copies, owner=array).submit(imm=imm)
 

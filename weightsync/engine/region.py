@@ -85,7 +85,7 @@ def _as_segments(memory: "SharedMemory | Segments | Buffer") -> Segments:
         if (memory.offsets < 0).any() or (memory.nbytes < 0).any() or (memory.offsets[1:] < ends[:-1]).any():
             raise ValueError("a region's segments must rise and not overlap")
         return memory
-    array = np.frombuffer(memory.mapping if isinstance(memory, SharedMemory) else memory, np.uint8)
+    array = np.frombuffer(memoryview(memory.mapping if isinstance(memory, SharedMemory) else memory), np.uint8)
     if not array.flags.writeable:
         raise ValueError("a region's memory must be writable")
     return Segments(np.array([0]), np.array([array.nbytes]), np.array([array.ctypes.data]), array)
