@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 import ray
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -82,7 +83,7 @@ class Trainer:
 
     def checkpoint(self, folder: Path) -> None:
         """Each rank writes its own shards of the model and the optimizer."""
-        dcp.save(self._state(), checkpoint_id=folder)
+        state_dict_saver.save(self._state(), checkpoint_id=folder)
 
     def save(self, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
         whole = get_model_state_dict(self._model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
@@ -103,7 +104,7 @@ class Trainer:
     def _restore(self, folder: Path) -> None:
         state = self._state()
         # A parameter that has never had a gradient has no optimizer state in the checkpoint.
-        dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        state_dict_loader.load(state, checkpoint_id=folder, planner=DefaultLoadPlanner(allow_partial_load=True))
         set_state_dict(
             self._model, self._optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )

@@ -56,7 +56,7 @@ def run(
 
     output = _make_folder(config.output)
     say(f"Training {model} on {config.task}: trainer ranks {config.trainer_ranks}, replicas {config.rollout.replicas}")
-    restarts = []
+    restarts: list[dict[str, object]] = []
 
     def tell(restart: "Restart") -> None:
         restarts.append(asdict(restart))

@@ -115,8 +115,11 @@ def test_the_job_outlives_its_actors(ray_namespace, tmp_path):
     assert trainer_state(job) == trained
     assert [len(rank) for rank in trained] == [4 * 21] * 2
 
-    with pytest.raises(JobError, match=r"(?s)^trainer-\d failed: .*ZeroDivisionError"):
-        job.actors.persist(lambda: job.actors.call(trainers, "inspect", lambda _: 1 / 0))
+    # An actor's own error is no reason for a restart, not even one that torch derives from BaseException.
+    (output / "checkpoint-8").touch()
+    with pytest.raises(JobError, match=r"(?s)^trainer-\d failed: .*File exists"):
+        job.actors.persist(lambda: job.actors.checkpoint(8))
+    assert (output / "checkpoint-7").exists()
 
     os.kill(pid(rollouts["rollout-0"]), signal.SIGKILL)
     with pytest.raises(JobError, match="rollout-0 died, with no restart left of max_restarts: 6"):
