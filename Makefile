@@ -3,13 +3,16 @@
 #   make demo     train a real model, and check that every replica ends with the trainer's weights
 #   make test     run the tests;       ARGS='-k planner' goes to pytest
 #   make bench    run the benchmark;   ARGS='--size-mib 256' goes to `weightsync bench sync`
+#   make chaos    kill, freeze and cut off real processes;  ARGS='--faults 20 --seed 1'
+#   make soak     check that 10,000 syncs leak nothing;     ARGS='--syncs 1000'
+#   make sanitize run the native code's tests under AddressSanitizer and UBSan
 #   make lint     ruff and mypy
 #   make clean    remove all that was built, but not .venv
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test bench lint libfabric clean FORCE
+.PHONY: demo test bench chaos soak sanitize lint libfabric clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -23,6 +26,15 @@ test: libfabric .venv/dev.done build/native.done
 
 bench: libfabric .venv/job.done .venv/nixl.done build/native.done
 	scripts/isolate $(BIN)/weightsync bench sync $(ARGS)
+
+chaos: libfabric .venv/dev.done build/native.done
+	scripts/isolate $(BIN)/python -m tests.chaos $(ARGS)
+
+soak: libfabric .venv/dev.done build/native.done
+	scripts/isolate $(BIN)/python -m tests.chaos.soak $(ARGS)
+
+sanitize: libfabric .venv/dev.done
+	scripts/sanitize $(ARGS)
 
 # mypy cannot follow the way that setup.py maps folders to packages, so it reads a tree of links.
 lint: .venv/dev.done

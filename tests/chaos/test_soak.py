@@ -1,0 +1,6 @@
+from tests.chaos.soak import soak
+
+
+def test_syncs_and_visiting_replicas_leave_nothing_behind(transport):
+    footprints = soak(transport, num_syncs=100, syncs_between_visitors=25, replaces_the_dead=True)
+    assert not any(after.excess_over(before) for before, after in footprints.values())
