@@ -1,8 +1,11 @@
 """The transfer engine's C side: lifetimes, the GIL and error codes. `weightsync.engine` holds the policy.
 
 Callers must not use an object while another thread closes it, and must close inboxes and links before their port.
+The progress thread points into those two, so each owns a reference to itself while it is open: an interrupt can leak
+one, but not free it.
 """
 
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
@@ -142,6 +145,7 @@ cdef class Port:
 
 cdef class Inbox:
     cdef ws_inbox inbox
+    cdef bint is_open
     cdef Port port
     cdef const int64_t[:, ::1] segments
 
@@ -156,14 +160,19 @@ cdef class Inbox:
             error = ws_port_listen(port.port, &self.inbox)
         if error:
             raise OSError(error, os.strerror(error))
+        self.is_open = True
+        Py_INCREF(self)
 
     @property
     def address(self):
         return self.inbox.address.bytes[:self.inbox.address.nbytes]
 
     def close(self):
-        with nogil:
-            ws_port_unlisten(self.port.port, &self.inbox)
+        if self.is_open:
+            self.is_open = False
+            with nogil:
+                ws_port_unlisten(self.port.port, &self.inbox)
+            Py_DECREF(self)
 
 
 cdef class CheckedCopies:
@@ -189,6 +198,7 @@ cdef class CheckedCopies:
 
 cdef class Link:
     cdef ws_link link
+    cdef bint is_open
     cdef Port port
 
     def __cinit__(self, Port port not None, bytes address, uint64_t key, int64_t nbytes, bint direct, uint64_t ticket):
@@ -199,6 +209,8 @@ cdef class Link:
         self.link.address.nbytes = len(address)
         memcpy(self.link.address.bytes, <const char *>address, len(address))
         ws_port_connect(port.port, &self.link)
+        self.is_open = True
+        Py_INCREF(self)
 
     @property
     def steps(self):
@@ -214,5 +226,8 @@ cdef class Link:
         )
 
     def close(self):
-        with nogil:
-            ws_port_disconnect(self.port.port, &self.link)
+        if self.is_open:
+            self.is_open = False
+            with nogil:
+                ws_port_disconnect(self.port.port, &self.link)
+            Py_DECREF(self)

@@ -63,7 +63,7 @@ class Routes:
         self.placement: Placement | None = None
         self._tally = Tally()
 
-    def begin(self, placement: Placement | None) -> Tally:
+    def begin(self, placement: Placement) -> Tally:
         """The next writes read from there."""
         self.placement, self._tally = placement, Tally()
         return self._tally

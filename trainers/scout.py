@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.status import publish
+from weightsync.channel.store import StoreDown
 from weightsync.protocol.messages import Failure
 from weightsync.protocol.roster import Roster
 from weightsync.protocol.trainer_lead import SUPERSEDED, TrainerLead
@@ -57,9 +59,10 @@ class Scout:
             if self.lead.failure:
                 return
             gone, highest = self.lead.long_gone(), self.lead.highest
+        with suppress(StoreDown):
+            for key in gone:  # Before they are struck, since one that is still alive then puts its group back.
+                station.directory.delete_group(key)
         if roster := self._listing.keep_up(station.directory, lambda each: each.without(gone).knowing(0, highest)):
             station.as_input(self.lead.update)(roster)
-            for key in gone:
-                station.directory.delete_group(key)
             if not self.lead.failure:
                 publish(station.directory, self._listing, self._monitor.post, station.node.timeout_s)

@@ -83,6 +83,7 @@ class Sender:
         self._routes = Routes(station, rank, listing.manifests)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
+        self._skipping: Future[None] | None = None
         self._monitor = Monitor(channel, rank)
         witness = Witness(station, rank, self._routes) if verify else None
         self._turn = Turn("sync")
@@ -134,28 +135,33 @@ class Sender:
             self.close()
 
     def _settle(self) -> None:
+        if self._skipping:
+            self._skipping.result()
         if pending := self._pending:
             was_read, error = pending.was_read, pending.exception()
             self._pending = None
             if error and not was_read:
                 raise error
 
-    def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Placement | PlanError, int | None, float, float]:
+    def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Placement, int | None, float, float]:
         self._station.check_open()
-        step = None if step is None else arguments.integer("step", step, -arguments.INT64_MAX)
-        self._settle()
-        called_at = time.monotonic()
         try:
+            step = None if step is None else arguments.integer("step", step, -arguments.INT64_MAX)
+            self._settle()
+            called_at = time.monotonic()
             with span("sync.prepare"):
                 return self._source.place(snapshot=snapshot), step, called_at, time.monotonic()
-        except PlanError as error:  # The other ranks are waiting, and must hear of it.
-            return error, step, called_at, time.monotonic()
+        except BaseException as error:
+            # The other ranks may be in this round. Queued, since Ctrl-C can leave the last one still running.
+            skip = partial(self._station.as_input(self._rank.skip), Failure.of(error))
+            self._skipping = self._background.submit(skip)
+            raise
 
-    def _round(self, source: Placement | PlanError, step: int | None, called_at: float, ready_at: float) -> SyncReport:
+    def _round(self, source: Placement, step: int | None, called_at: float, ready_at: float) -> SyncReport:
         with self._station:
             self._station.check_open()
-            self._rank.failure = Failure.of(source) if isinstance(source, PlanError) else None
-            tally = self._routes.begin(source if isinstance(source, Placement) else None)
+            self._rank.failure = None
+            tally = self._routes.begin(source)
             self._rank.enter(step)
             try:
                 outcome = self._await_outcome(tally)
@@ -163,8 +169,6 @@ class Sender:
                 self._rank.leave()
             transports = {name: used for name, key in outcome.delivered if (used := self._routes.transport(key))}
         self._monitor.ended(outcome, step, tally.nbytes, transports)
-        if isinstance(source, PlanError):
-            raise source
         if outcome.failure:
             raise self._explain(outcome, outcome.failure)
         report = _report(outcome, step, tally, transports, called_at, ready_at)

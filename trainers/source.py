@@ -45,7 +45,8 @@ class Source:
 
     def place(self, *, snapshot: bool) -> Placement:
         """Where to read this version: in the weights themselves, or in a copy that is made now."""
-        if self._live is None or self._watch.changed():
+        # A device's allocator often gives a new storage the old one's address.
+        if self._live is None or self._watch.changed() or any(each[0]() is None for each in self._on_devices):
             self._live = None
             layout = self._look()
             if not layout.manifest.same_boxes(self.manifest):

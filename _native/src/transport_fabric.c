@@ -218,10 +218,11 @@ static void fabric_disconnect(void *state, ws_link *link) {
     link->state = NULL;
 }
 
-/* One slot is kept back for each link, so that stalled links cannot starve the others. */
+/* A link always gets its first slot, so stalled links cannot starve the others. Up to half the ring is kept for that. */
 static char *fabric_take_slot(void *state, ws_link *link) {
     fabric *f = state;
-    if (link->in_flight && f->slots_in_use + f->num_writers >= f->max_slots) return NULL;
+    int64_t kept = f->num_writers < f->max_slots / 2 ? f->num_writers : f->max_slots / 2;
+    if (link->in_flight && f->slots_in_use + kept >= f->max_slots) return NULL;
     slot *taken = f->free_slots;
     if (taken) f->free_slots = taken->next;
     else if (!(taken = (slot *)map_pages(WS_PIECE_BYTES))) link->error = ENOMEM;

@@ -112,6 +112,8 @@ class Round:
     """Those whose plans are proven. Routes to any other can be dropped."""
     outcome: Outcome = Outcome()
     """Of the last round that ended."""
+    silent: tuple[int, ...] = ()
+    """Those of `replicas` that do not answer."""
     kind: Literal["round"] = "round"
 
 

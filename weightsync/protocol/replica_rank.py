@@ -9,6 +9,8 @@ from weightsync.protocol.messages import Failure, Message, Offer, Order, Peer, S
 from weightsync.protocol.node import Letter, Node
 
 MIN_HOLD_S = 1.0
+# A shortage of memory or descriptors may pass.
+FENCE_RETRY_S = 1.0
 
 
 class Spare(Protocol):
@@ -50,6 +52,7 @@ class ReplicaRank:
         self._refusal = 0, ""
         self._fencing = False
         self._fence_failure: Failure | None = None
+        self._fenced_at = 0.0
 
         self._meetings_left = 0
         self._meeting: Wait | None = None
@@ -152,7 +155,9 @@ class ReplicaRank:
                 # Closing frees the buffer. After any other failure it may be used again.
                 is_closing = self.failure and self.failure.kind == "ChannelClosed"
                 self._close(fence=not landed and not is_closing)
-        is_free = not (self._opened or self._fencing or self._swap_is_due())
+        if self._fence_failure and not self._fencing and self._node.now - self._fenced_at >= FENCE_RETRY_S:
+            self._fence(self._newest_opened)
+        is_free = not (self._opened or self._fencing or self._fence_failure or self._swap_is_due())
         if offer and offer.version > self._newest_opened and is_free and may_write:
             self._open(offer)
         if offer and any(wait.wants <= offer.version for wait in self._waits):
@@ -192,11 +197,14 @@ class ReplicaRank:
     def _close(self, *, fence: bool) -> None:
         version, self._opened, self._target, self._landed_after = self._opened, 0, None, None
         if fence:  # Only a full count shows that every writer is finished with the buffer.
-            self._fencing = True
-            self._spare.fence(version, self._fenced)
+            self._fence(version)
+
+    def _fence(self, version: int) -> None:
+        self._fencing = True
+        self._spare.fence(version, self._fenced)
 
     def _fenced(self, failure: Failure | None) -> None:
-        self._fencing, self._fence_failure = failure is not None, failure
+        self._fencing, self._fence_failure, self._fenced_at = False, failure, self._node.now
 
     def _swap_is_due(self) -> bool:
         return self._order.swap.version > self.served.version

@@ -105,6 +105,7 @@ class TrainerLead:
         self._round: _Round | None = None
         self._outcome = Outcome()
         self._reserving_since: float | None = None
+        self._store_hangs = False
 
     @property
     def outcome(self) -> Outcome:
@@ -121,6 +122,7 @@ class TrainerLead:
     def update(self, roster: Roster) -> None:
         """Takes in a roster that was just read. A store that restarted may know less than we do."""
         self._see(roster.trainer.epoch if roster.trainer else 0, roster.version)
+        self._store_hangs = False
         by_name = {replica.name: replica for replica in self._replicas.values()}
         for name, entry in roster.replicas.items():
             known = by_name.pop(name, None)
@@ -173,8 +175,8 @@ class TrainerLead:
                 self._run(number)
 
         deliveries = self._round.deliveries if self._round else {}
-        proven = (key for key, replica in self._replicas.items() if isinstance(replica.plan, tuple))
-        told = Round(tuple(key for key in proven if not self._node.is_silent(key)), self._outcome)
+        proven = tuple(key for key, replica in self._replicas.items() if isinstance(replica.plan, tuple))
+        told = Round(proven, self._outcome, tuple(filter(self._node.is_silent, proven)))
         news: list[Message] = [told, *(each.write for each in deliveries.values() if each.write and each.is_open)]
         for message in news:
             for peer in self._ranks:
@@ -195,6 +197,13 @@ class TrainerLead:
                 return Failure("TransportError", f"trainer rank {rank} left the sync before its end")
             if self._node.is_silent(key):
                 return Failure("SyncTimeout", f"trainer rank {rank} {self._node.describe_silence(key)}")
+        steps = {each.step for each in self._progress.values() if each.round == number and each.step is not None}
+        if len(steps) > 1:
+            return Failure(
+                "PlanError",
+                f"the trainer ranks are at steps {min(steps)} and {max(steps)}, so their weights would be mixed; "
+                "call sync() equally often on all of them, with the same step",
+            )
         return None
 
     # ---- One round ----
@@ -226,14 +235,20 @@ class TrainerLead:
         """Takes the next version without the store, once that has had its chance to give one."""
         if self._reserving_since is None and not this.has_asked_store:
             self._reserve(this)
-        patience_s = min(STORE_PATIENCE_S, self._node.timeout_s)
-        if self._reserving_since is not None and self._node.now - self._reserving_since < patience_s:
-            return False
+        if self._reserving_since is not None and not self._store_hangs:
+            if not self._store_is_late():
+                return False
+            self._store_hangs = True
         this.version = self.highest = self.highest + 1
         return True
 
+    def _store_is_late(self) -> bool:
+        since = self._reserving_since
+        return since is not None and self._node.now - since >= min(STORE_PATIENCE_S, self._node.timeout_s)
+
     def _reserve(self, this: _Round) -> None:
         def done(roster: Roster | None) -> None:
+            self._store_hangs |= self._store_is_late()
             self._reserving_since = None
             if roster and self._round is this and not this.version and roster.version > self.highest:
                 this.version = roster.version

@@ -25,7 +25,7 @@ class Writer(Protocol):
         """A number that grows while the write makes progress, or None while it is being planned."""
 
     def abort(self, replica: int) -> None:
-        """Stops the write at once. It reads no more of the weights."""
+        """Closes the links, but keeps the plan. A write stops at once, and reads no more of the weights."""
 
 
 @dataclass(slots=True)
@@ -51,6 +51,11 @@ class TrainerRank:
         """The weights may be read from now until `leave`."""
         self._round += 1
         self._waiting, self._step, self._ended = True, step, {}
+
+    def skip(self, failure: Failure) -> None:
+        """Fails a round without entering it. Every call must count, or the ranks would mix their steps."""
+        self._round += 1
+        self.failure = failure
 
     def outcome(self) -> Outcome | None:
         outcome, lead = self._told.outcome, self._lead.key
@@ -78,6 +83,8 @@ class TrainerRank:
         if isinstance(message, Round):
             if message.replicas != self._told.replicas:
                 self._writer.keep(message.replicas)
+            for replica in set(message.silent).difference(self._told.silent, self._writing):
+                self._writer.abort(replica)  # Its memory must not stay mapped here.
             self._told = message
         elif isinstance(message, Write) and self._is_new(message):
             self._start(message)
