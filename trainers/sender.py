@@ -153,9 +153,13 @@ class Sender:
                 return self._source.place(snapshot=snapshot), step, called_at, time.monotonic()
         except BaseException as error:
             # The other ranks may be in this round. Queued, since Ctrl-C can leave the last one still running.
-            skip = partial(self._station.as_input(self._rank.skip), Failure.of(error))
-            self._skipping = self._background.submit(skip)
+            self._skipping = self._background.submit(partial(self._skip, Failure.of(error)))
             raise
+
+    def _skip(self, failure: Failure) -> None:
+        with self._station:
+            self._rank.skip(failure)
+        self._monitor.ended(Outcome(failure=failure), None, 0, {})
 
     def _round(self, source: Placement, step: int | None, called_at: float, ready_at: float) -> SyncReport:
         with self._station:

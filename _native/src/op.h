@@ -12,7 +12,7 @@ struct ws_op {
     bool signals;
     uint32_t imm;
 
-    bool cut; /* its last piece has been made */
+    bool begun, cut; /* its first, and its last, piece has been made */
     int in_flight;
 
     /* A frame that needs no staging: a message, or an immediate alone. */

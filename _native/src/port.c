@@ -14,6 +14,11 @@
 #define MIN_RETRY_NS (1 * NS_PER_MS)
 #define MAX_RETRY_NS (100 * NS_PER_MS)
 #define NEVER INT64_MAX
+/* One link at a time is the favourite, and has the thread to itself for as long as it keeps up this rate. Then the
+ * thread is the limit, not the wire, and one stream suits the caches better: over tcp on loopback, by about 7%. A link
+ * that is slower or stalls holds the others up by no more than the credit. */
+#define FAVOURITE_BYTES_PER_NS 1.25
+#define FAVOURITE_CREDIT_NS (5 * NS_PER_MS)
 
 typedef struct command {
     struct command *next;
@@ -35,6 +40,8 @@ struct ws_port {
     command *commands, **commands_end;
 
     ws_link *links; /* those that have not broken */
+    ws_link *favourite;
+    int64_t favoured_until_ns;
     bool stopping;
 };
 
@@ -43,6 +50,8 @@ static int64_t now_ns(void) {
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
+
+static int64_t clamp(int64_t value, int64_t low, int64_t high) { return value < low ? low : value > high ? high : value; }
 
 /* ---- Links ---- */
 
@@ -71,6 +80,7 @@ static void tear_down(ws_port *port, ws_link *link) {
     while (*at && *at != link) at = &(*at)->next;
     if (!*at) return;
     *at = link->next;
+    if (port->favourite == link) port->favourite = NULL;
 
     if (link->state) port->transport->disconnect(port->state, link);
     for (ws_piece *piece = link->pieces; piece < link->pieces + WS_WINDOW; piece++)
@@ -88,20 +98,36 @@ static ws_piece *next_piece(ws_port *port, ws_link *link, ws_op *op) {
     while (piece->op) piece++;
     *piece = (ws_piece){.link = link, .op = op, .slot = slot};
     ws_op_cut(op, link, piece);
+    op->begun = true;
+    piece->last = op->cut;
     return piece;
+}
+
+static void credit(ws_port *port, ws_link *link, const ws_piece *piece) {
+    if (piece->last) {
+        if (port->favourite == link) port->favourite = NULL;
+    } else if (!port->favourite) {
+        port->favourite = link;
+        port->favoured_until_ns = now_ns() + FAVOURITE_CREDIT_NS;
+    } else if (port->favourite == link) {
+        int64_t now = now_ns(), left = port->favoured_until_ns - now;
+        left = clamp(left, -FAVOURITE_CREDIT_NS, FAVOURITE_CREDIT_NS) + piece->nbytes / FAVOURITE_BYTES_PER_NS;
+        port->favoured_until_ns = now + clamp(left, -FAVOURITE_CREDIT_NS, FAVOURITE_CREDIT_NS);
+    }
 }
 
 /* Posts the piece that is ready. Returns when the link next has work. */
 static int64_t post(ws_port *port, ws_link *link) {
     ws_piece *piece = link->unposted;
     ws_op *op = piece->op;
-    /* The immediate rides on the last piece, which waits for the others, so it counts once whatever their order. */
+    /* The immediate rides on the last piece, which waits until it cannot overtake the others. */
     if (op->cut && op->signals && op->in_flight) return NEVER;
     if (link->retry_at_ns && now_ns() < link->retry_at_ns) return link->retry_at_ns;
 
     op->in_flight++, link->in_flight++;
     int error = port->transport->post(port->state, piece);
     if (!error) {
+        credit(port, link, piece);
         link->unposted = NULL;
         link->blocked_since_ns = link->retry_at_ns = 0;
         return 0;
@@ -113,15 +139,14 @@ static int64_t post(ws_port *port, ws_link *link) {
     }
     int64_t now = now_ns();
     if (!link->blocked_since_ns) link->blocked_since_ns = now;
-    int64_t pause = (now - link->blocked_since_ns) / 4;
-    return link->retry_at_ns = now + (pause < MIN_RETRY_NS ? MIN_RETRY_NS : pause > MAX_RETRY_NS ? MAX_RETRY_NS : pause);
+    return link->retry_at_ns = now + clamp((now - link->blocked_since_ns) / 4, MIN_RETRY_NS, MAX_RETRY_NS);
 }
 
 static bool is_delivered(const ws_link *link, const ws_op *op) {
     return op->cut && !op->in_flight && !(link->unposted && link->unposted->op == op);
 }
 
-/* Gives a link one piece's worth of work, so that links share the thread evenly. Returns when it next has work. */
+/* Gives a link one piece's worth of work. Returns when it next has work. */
 static int64_t take_turn(ws_port *port, ws_link *link) {
     while (link->ops && is_delivered(link, link->ops)) finish_oldest(link, 0);
     if (link->error) {
@@ -137,6 +162,9 @@ static int64_t take_turn(ws_port *port, ws_link *link) {
             ws_link_step(link);
             return 0;
         }
+        /* A first piece never waits, so neither do messages and small writes. */
+        if (op->begun && port->favourite && port->favourite != link && now_ns() < port->favoured_until_ns)
+            return port->favoured_until_ns;
         if (!(link->unposted = next_piece(port, link, op))) return link->error ? 0 : NEVER;
     }
     return post(port, link);

@@ -10,10 +10,10 @@
 #include "hub.h"
 #include "kernels.h"
 
-/* The most bytes in one piece: the size at which writes over tcp are fastest. */
-#define WS_PIECE_BYTES (1 << 20)
+/* The most bytes in one piece. A packed one is still in the L2 cache when it is read. */
+#define WS_PIECE_BYTES (512 << 10)
 /* The most pieces that one link has in flight. */
-#define WS_WINDOW 4
+#define WS_WINDOW 2
 #define WS_MAX_MESSAGE_BYTES (128 << 10)
 #define WS_MAX_ADDRESS_BYTES 64
 #define WS_ERROR_BYTES 256
@@ -50,6 +50,7 @@ typedef struct {
     int64_t nbytes;
     char *slot;     /* staging that the piece holds, or NULL */
     int64_t offset; /* where a write lands; -1 for a frame */
+    bool last;      /* of its operation */
     bool signals;   /* a write that carries `imm` */
     uint32_t imm;
 } ws_piece;
@@ -108,5 +109,6 @@ extern const ws_transport ws_shm, ws_tcp;
 static inline void ws_link_step(ws_link *link) { __atomic_store_n(&link->steps, link->steps + 1, __ATOMIC_RELAXED); }
 static inline int64_t ws_link_steps(ws_link *link) { return __atomic_load_n(&link->steps, __ATOMIC_RELAXED); }
 
-/* The piece has reached the peer's memory. */
+/* The piece's bytes are no longer needed, and no later piece of the link can land before it. If it is the last of its
+ * operation, it has reached the peer. */
 void ws_piece_done(ws_piece *piece);

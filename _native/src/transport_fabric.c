@@ -242,8 +242,9 @@ static int fabric_post(void *state, ws_piece *piece) {
     ws_link *link = piece->link;
     endpoint *e = link->state;
     struct iovec source = {(void *)piece->bytes, piece->nbytes};
-    /* Without delivery completion, a write that lands nowhere is reported as a success. */
-    uint64_t flags = FI_COMPLETION | FI_DELIVERY_COMPLETE;
+    /* Without delivery completion, a write that lands nowhere is reported as a success. The last piece's speaks for
+     * all, since they arrive in order, and one that is refused ends the connection. */
+    uint64_t flags = FI_COMPLETION | (piece->last ? FI_DELIVERY_COMPLETE : FI_INJECT_COMPLETE);
     ssize_t code;
     if (piece->offset < 0) {
         struct fi_msg frame = {.msg_iov = &source, .iov_count = 1, .addr = e->peer, .context = piece};
@@ -340,6 +341,7 @@ static int find_provider(const char *host, struct fi_info **info) {
     hints->caps = FI_MSG | FI_RMA | FI_SEND | FI_RECV | FI_WRITE | FI_REMOTE_WRITE;
     hints->mode = FI_CONTEXT | FI_CONTEXT2;
     hints->ep_attr->type = FI_EP_RDM;
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_WAW | FI_ORDER_WAS | FI_ORDER_SAW | FI_ORDER_SAS;
     hints->domain_attr->threading = FI_THREAD_SAFE;
     hints->domain_attr->data_progress = hints->domain_attr->control_progress = FI_PROGRESS_MANUAL;
     hints->domain_attr->cq_data_size = sizeof(uint32_t);

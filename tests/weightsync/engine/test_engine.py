@@ -329,3 +329,14 @@ def test_an_unknown_transport_is_refused():
 def test_more_shared_memory_than_there_is_is_an_error_with_the_remedy():
     with pytest.raises(TransportError, match=r"cannot get 1,073,741,824 MiB .* leaves .* MiB.*inplace"):
         SharedMemory(1 << 50)
+
+
+def test_a_refused_write_fails_the_batch_even_if_the_later_ones_are_in_range(ends, allocate):
+    source, target = ends
+    _, _, region = allocate(1 << 20)
+    link = source.connect(region.descriptor.model_copy(update={"nbytes": 1 << 22}))
+    ones = np.ones(1 << 17, np.uint8)
+    copies = contiguous(np.full(2, ones.ctypes.data), np.array([1 << 21, 0]), np.full(2, ones.nbytes))
+    link.prepare(copies).submit(imm=1).exception(PATIENCE_S)
+    with pytest.raises((SyncTimeout, TransportError)):
+        target.counter.wait(1, timeout=0.1)
