@@ -37,7 +37,7 @@ class Watch:
         if isinstance(self._weights, nn.Module):
             self._index = _ModuleIndex(self._weights)
         self._structure, tensors = self._look()
-        self._layouts = list(_layouts(tensors))
+        self._layouts = list(self._read(tensors))
         return current
 
     def changed(self) -> bool:
@@ -47,7 +47,7 @@ class Watch:
         try:
             structure, tensors = self._look()
             # Each layout is compared and dropped. A list of them would set off the garbage collector.
-            return structure != self._structure or not all(map(eq, _layouts(tensors), self._layouts))
+            return structure != self._structure or not all(map(eq, self._read(tensors), self._layouts))
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return True  # Something is missing, or no plain tensor. `shards()` will say what.
 
@@ -58,6 +58,11 @@ class Watch:
         if isinstance(self._weights, Mapping):
             return _local(list(self._weights.values()))
         return list(map(attrgetter("tensor"), self._weights))
+
+    def _read(self, tensors: list[Tensor]) -> Iterator[object]:
+        if isinstance(self._weights, nn.Module | Mapping):
+            return zip(*(map(read, tensors) for read in _LAYOUT), strict=False)
+        return map(Tensor.data_ptr, tensors)  # A shard's view is its own, so only the storage under it can change.
 
     def _look(self) -> tuple[list[object], list[Tensor]]:
         """What decides the names and the number of tensors, and the local tensors."""
@@ -113,7 +118,3 @@ class _ModuleIndex:
 def _local(tensors: list[Tensor]) -> list[Tensor]:
     """`dtensor.local_tensor` of each."""
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
-
-
-def _layouts(tensors: list[Tensor]) -> Iterator[object]:
-    return zip(*(map(read, tensors) for read in _LAYOUT), strict=False)
