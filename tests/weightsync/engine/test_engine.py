@@ -340,3 +340,24 @@ def test_a_refused_write_fails_the_batch_even_if_the_later_ones_are_in_range(end
     link.prepare(copies).submit(imm=1).exception(PATIENCE_S)
     with pytest.raises((SyncTimeout, TransportError)):
         target.counter.wait(1, timeout=0.1)
+
+
+OTHER_USER = """
+import os, sys
+from weightsync.engine import Descriptor, Engine
+with Engine("shm") as engine:
+    os.seteuid(65534)
+    print(engine.connect(Descriptor.model_validate_json(sys.argv[1])).write(b"x").exception(30))
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_shared_memory_is_not_handed_to_another_user():
+    with Engine("shm") as target:
+        memory = SharedMemory(8)
+        descriptor = target.register(memory).descriptor.model_dump_json()
+        run = subprocess.run([sys.executable, "-c", OTHER_USER, descriptor], capture_output=True, text=True)
+    if "Invalid argument" in run.stderr:
+        pytest.skip("this user namespace has only one user")
+    assert "Permission denied" in run.stdout
+    assert not any(memoryview(memory.mapping))
