@@ -9,7 +9,7 @@ rollout:
   replicas: 2
   dtype: bfloat16  # The trainer's weights are float32, and are cast as they are sent.
 
-steps: 20
+steps: 14
 prompts_per_step: 4
 group_size: 8
 max_staleness: 1
