@@ -160,7 +160,6 @@ class Reply:
     detail: str = ""
     """The ranks that are still opening, or why a rank refused what landed."""
     failure: Failure | None = None
-    served: Count = 0
     kind: Literal["reply"] = "reply"
 
 

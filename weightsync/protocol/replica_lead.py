@@ -185,20 +185,18 @@ class ReplicaLead:
 
     def _reply(self, statuses: Sequence[Status], failure: Failure | None) -> Reply:
         common = (self.epoch, self.highest, self._accepted)
-        served, wanted = self._swap.version, self._wanted()
+        wanted = self._wanted()
         busy_for = wanted.version if wanted and self._is_busy(statuses) else 0
         if self._accepted and self._acknowledged == self._accepted:
-            return Reply(*common, "whole", busy_for=busy_for, failure=failure, served=served)
+            return Reply(*common, "whole", busy_for=busy_for, failure=failure)
         if not self._offer or self._offer.version != self._accepted:
             refusals = (
                 f"rollout rank {rank}: {each.refusal[1]}"
                 for rank, each in enumerate(statuses)
                 if self._accepted and each.refusal[0] == self._accepted
             )
-            return Reply(
-                *common, "dropped", detail=next(refusals, ""), busy_for=busy_for, failure=failure, served=served
-            )
+            return Reply(*common, "dropped", detail=next(refusals, ""), busy_for=busy_for, failure=failure)
         if not self._granted:
             late = name_ranks(rank for rank, each in enumerate(statuses) if each.opened != self._accepted)
-            return Reply(*common, "opening", detail=late, served=served)
-        return Reply(*common, "granted", tuple(each.target for each in statuses if each.target), served=served)
+            return Reply(*common, "opening", detail=late)
+        return Reply(*common, "granted", tuple(each.target for each in statuses if each.target))

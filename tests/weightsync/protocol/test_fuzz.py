@@ -46,7 +46,7 @@ def any_message(generator, peers):
             messages.Round(some(key), Outcome(count(), count(), named, (("a", text),), named, maybe_failure)),
             messages.Write(count(), count(), key(), targets, choice([None, 0.0, 1e300])),
             messages.Request(count(), choice(peers), offer, count(), maybe_failure),
-            messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure, count()),
+            messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure),
             messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure),
             messages.Status(count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag),
         ]

@@ -42,7 +42,7 @@ def assert_fits(message):
 
 def test_a_grant_for_the_largest_replica_fits():
     targets = (DESCRIPTOR,) * MAX_REPLICA_RANKS
-    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "granted", targets, served=COUNT))
+    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "granted", targets))
     assert_fits(messages.Write(COUNT, COUNT, KEY, targets, SECONDS))
 
 
@@ -51,7 +51,7 @@ def test_messages_with_the_longest_failures_fit(character):
     failure = Failure("TransportError", character * 200_000)
     swap = messages.Swap(COUNT, STEP, COUNT)
     assert_fits(messages.Request(COUNT, DESCRIPTOR, OFFER, COUNT, failure))
-    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "dropped", (), COUNT, failure.text, failure, COUNT))
+    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "dropped", (), COUNT, failure.text, failure))
     assert_fits(messages.Order(OFFER, COUNT, COUNT, swap, False, failure))
     assert_fits(messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT, False, failure))
 
