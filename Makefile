@@ -26,7 +26,7 @@ demo: .venv/job.done build/native.done
 	scripts/isolate $(BIN)/weightsync run configs/demo.yaml
 
 # Three processes keep two cores busy, since many tests wait. ARGS=-n0 uses one.
-test: libfabric .venv/dev.done build/native.done
+test: libfabric .venv/dev.done .venv/megatron.done build/native.done
 	scripts/isolate $(BIN)/python -m pytest -n3 $(ARGS)
 
 test-rdma: libfabric libibverbs .venv/dev.done build/native.done
@@ -82,6 +82,11 @@ clean:
 # Its dependencies could replace torch. Without it, the benchmark skips NIXL and says so.
 .venv/nixl.done: constraints.txt | .venv/pyvenv.cfg
 	-$(INSTALL) --no-deps nixl-cu12 && touch $@
+
+# Its dependencies are for GPUs, and the tests need none of them.
+.venv/megatron.done: constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) --no-deps megatron-core
+	@touch $@
 
 build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxi _native/src/*) build/headers.sum
 	$(BIN)/python setup.py --quiet build_ext --inplace --force

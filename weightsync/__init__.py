@@ -7,11 +7,12 @@ from weightsync.errors import ChannelClosed, PlanError, Superseded, SyncTimeout,
 
 if TYPE_CHECKING:
     from weightsync.rollout.receiver import Receiver
-    from weightsync.shard import Shard
+    from weightsync.shard import BlockFP8, Shard
     from weightsync.trainers.sender import Sender, SyncReport
     from weightsync.weights import shards
 
 __all__ = [
+    "BlockFP8",
     "ChannelClosed",
     "PlanError",
     "Receiver",
@@ -27,6 +28,7 @@ __all__ = [
 
 # These import torch, which `weightsync.engine` and the command line's help must do without.
 _LAZY = {
+    "BlockFP8": "shard",
     "Receiver": "rollout.receiver",
     "Sender": "trainers.sender",
     "Shard": "shard",

@@ -1,6 +1,6 @@
 """The shard: how trainers and rollouts both describe their memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import add, gt, index
 
@@ -9,8 +9,37 @@ from torch import Tensor
 
 from weightsync._native.copies import DTYPES, MAX_DIMS
 from weightsync.errors import PlanError
+from weightsync.fp8 import BLOCK, SCALE_SUFFIX, Format
 
 _DTYPES = frozenset(getattr(torch, name) for name in DTYPES if hasattr(torch, name))
+
+
+@dataclass(frozen=True, eq=False, slots=True, init=False, repr=False)
+class BlockFP8:
+    """Says that a `float8_e4m3fn` shard is quantised in blocks over its last two dimensions, and where its scales are.
+
+    `scale` is a float32 view with an element for each block of the shard's box. A weight is its value times its scale.
+    With `pow2`, scales are rounded up to powers of two.
+    """
+
+    scale: Tensor
+    format: Format
+
+    def __init__(self, scale: Tensor, block: Sequence[int] = BLOCK, pow2: bool = False) -> None:
+        check_tensor("BlockFP8's scale", scale)
+        object.__setattr__(self, "scale", scale.detach())
+        object.__setattr__(self, "format", Format.of(block, pow2))
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.format.rows, self.format.columns
+
+    @property
+    def pow2(self) -> bool:
+        return self.format.pow2
+
+    def __repr__(self) -> str:
+        return f"BlockFP8({list(self.scale.shape)}, block={self.block}, pow2={self.pow2})"
 
 
 @dataclass(frozen=True, eq=False, slots=True, init=False, repr=False)
@@ -18,16 +47,24 @@ class Shard:
     """A live view that holds one box of the checkpoint's tensor `name`.
 
     The whole tensor has `shape`, and the box starts at `offset` in it and has the size of `tensor`. By default the
-    box is the whole tensor. `tensor` may have any strides, and is detached from autograd but never copied.
+    box is the whole tensor. `tensor` may have any strides, and is detached from autograd but never copied. `quant`
+    gives the block scales of an FP8 tensor. Trainers that hold it in more bits then quantise it on its way.
     """
 
     name: str
     tensor: Tensor
     shape: tuple[int, ...]
     offset: tuple[int, ...]
+    quant: BlockFP8 | None
 
     def __init__(
-        self, name: str, tensor: Tensor, shape: Sequence[int] | None = None, offset: Sequence[int] | None = None
+        self,
+        name: str,
+        tensor: Tensor,
+        shape: Sequence[int] | None = None,
+        offset: Sequence[int] | None = None,
+        *,
+        quant: BlockFP8 | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise PlanError(f"a shard's name is {_brief(name)}; give the tensor's name in the checkpoint, as a string")
@@ -44,10 +81,41 @@ class Shard:
         object.__setattr__(self, "tensor", tensor.detach())
         object.__setattr__(self, "shape", whole)
         object.__setattr__(self, "offset", start)
+        object.__setattr__(self, "quant", quant)
+        if quant is not None:
+            _check_quant(self, quant)
 
     def __repr__(self) -> str:
         box = ", ".join(f"{start}:{start + size}" for start, size in zip(self.offset, self.tensor.shape, strict=True))
-        return f"Shard({self.name!r}, [{box}] of {list(self.shape)}, {self.tensor.dtype}, {self.tensor.device})"
+        kind = f"{self.tensor.dtype}, {self.tensor.device}" + (f", {self.quant}" if self.quant else "")
+        return f"Shard({self.name!r}, [{box}] of {list(self.shape)}, {kind})"
+
+
+def with_scales(shards: Iterable[Shard]) -> list[Shard]:
+    """The shards, and after all of them one for the scales of each that is quantised."""
+    listed = list(shards)
+    return listed + [_scales(shard, shard.quant) for shard in listed if shard.quant]
+
+
+def _scales(shard: Shard, quant: BlockFP8) -> Shard:
+    return Shard(shard.name + SCALE_SUFFIX, quant.scale, *map(quant.format.blocks, (shard.shape, shard.offset)))
+
+
+def _check_quant(shard: Shard, quant: object) -> None:
+    name, tensor = shard.name, shard.tensor
+    if not isinstance(quant, BlockFP8):
+        raise PlanError(f"{name}: quant is {_brief(quant)}; give weightsync.BlockFP8(scale), or leave it out")
+    if tensor.dtype is not torch.float8_e4m3fn or tensor.ndim < 2 or quant.scale.dtype is not torch.float32:
+        raise PlanError(
+            f"{name}: it is {tensor.dtype} of size {list(tensor.shape)} with {quant.scale.dtype} scales; "
+            "BlockFP8 is for torch.float8_e4m3fn with two or more dimensions, and torch.float32 scales"
+        )
+    quant.format.check_cut(name, shard.shape, shard.offset, tensor.shape)
+    if tuple(quant.scale.shape) != (needed := quant.format.blocks(tensor.shape)):
+        raise PlanError(
+            f"{name}: its box of size {list(tensor.shape)} has {list(needed)} blocks of {list(quant.block)}, but the "
+            f"scales have size {list(quant.scale.shape)}; give the view of this box's own scales, and the right `block`"
+        )
 
 
 def check_tensor(name: str, tensor: object) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from weightsync.errors import PlanError
 from weightsync.shard import Shard, check_tensor
-from weightsync.weights import boxes, checkpoint, dtensor, modules
+from weightsync.weights import boxes, checkpoint, dtensor, modules, scales
 from weightsync.weights.boxes import Held
 from weightsync.weights.names import plain_names
 
@@ -21,13 +21,15 @@ def shards(weights: Weights) -> list[Shard]:
 
     A module gives its parameters and persistent buffers, a tied one under each of its names. A transformers model
     gives them under the names and shapes that `save_pretrained` writes. A mapping's names are taken as given. From
-    both, whatever torch.compile, activation checkpointing, DDP or PEFT added to a name is removed.
+    both, whatever torch.compile, activation checkpointing, DDP or PEFT added to a name is removed, and an FP8 `weight`
+    takes its `weight_scale_inv` as its `quant`.
     """
     if not isinstance(weights, nn.Module | Mapping):
         return given_shards(weights)
     with _collector_paused():
         named = _module_tensors(weights) if isinstance(weights, nn.Module) else _mapping_tensors(weights)
-        return [Shard(name, view, held.shape, offset) for name, held in named for view, offset in held.boxes]
+        found = [Shard(name, view, held.shape, offset) for name, held in named for view, offset in held.boxes]
+        return scales.attach(found, weights)
 
 
 def given_shards(weights: Iterable[Shard]) -> list[Shard]:
