@@ -1,4 +1,4 @@
-"""See through PEFT: to the weights that a wrapper computes with, unless an adapter would be left behind."""
+"""See through PEFT's wrappers, and tell which adapters their base weights lack."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from weightsync.weights.loaded import is_instance
 
 def is_adapted(module: nn.Module) -> bool:
     """Whether `module` is a layer whose adapters can be merged, disabled or switched while its tensors stay put."""
-    return _is_tuner_layer(module) or is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
+    return is_tuner_layer(module) or is_instance(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
 
 
 def applied_adapters(layer: Any) -> list[str]:
@@ -38,13 +38,7 @@ def adapted_module(module: Any, path: str) -> nn.Module | None:
         inner = module.base_model
     elif is_instance(module, "peft.tuners.tuners_utils", "BaseTuner"):
         inner = module.model
-    elif _is_tuner_layer(module):
-        if adapters := applied_adapters(module):
-            raise PlanError(
-                f"{path}: the PEFT adapter {adapters[0]!r} is active but not merged, so the base weights lack what it "
-                "has learned; call merge_adapter() before weightsync reads the model and unmerge_adapter() after, "
-                "or work under disable_adapter() to sync the base weights alone"
-            )
+    elif is_tuner_layer(module):
         inner = module.base_layer
     elif is_instance(module, "peft.utils.other", "ModulesToSaveWrapper"):
         adapters = applied_adapters(module)
@@ -56,5 +50,25 @@ def adapted_module(module: Any, path: str) -> nn.Module | None:
     return inner
 
 
-def _is_tuner_layer(module: nn.Module) -> bool:
+def is_tuner_layer(module: nn.Module) -> bool:
     return is_instance(module, "peft.tuners.tuners_utils", "BaseTunerLayer")
+
+
+def state(layer: Any) -> tuple[list[str], bool]:
+    """What decides how an adapted layer is read: its applied adapters, and whether disabled ones are still merged."""
+    return applied_adapters(layer), bool(layer.disable_adapters and getattr(layer, "merged_adapters", ()))
+
+
+def refuse_unmerged(layer: nn.Module, path: str) -> None:
+    """Raises unless the base weights of a tuner layer are all that it computes with."""
+    applied, is_left_merged = state(layer)
+    if is_left_merged:
+        raise PlanError(
+            f"{path}: adapters are disabled but still merged into the weights; call unmerge_adapter() first"
+        )
+    if applied:
+        raise PlanError(
+            f"{path}: the PEFT adapter {applied[0]!r} is active but not merged, so the base weights lack what it has "
+            "learned; call merge_adapter() first, or work under disable_adapter() for the base weights alone, or use "
+            "weightsync.adapter_shards() for the adapter alone. Only a Sender that is given the model itself merges"
+        )

@@ -19,7 +19,7 @@ from torch import nn
 from weightsync.errors import PlanError
 from weightsync.weights.boxes import Held
 from weightsync.weights.loaded import is_instance
-from weightsync.weights.modules import unwrap
+from weightsync.weights.modules import plain_copy, walk
 from weightsync.weights.tracing import Traced, trace
 
 UNCONVERTED = ":unconverted"
@@ -36,7 +36,7 @@ def outermost_models(modules: list[tuple[str, nn.Module]]) -> dict[str, nn.Modul
 
 def to_checkpoint(model: nn.Module, tensors: dict[str, Held]) -> list[tuple[str, Held]]:
     """Convert `tensors`, which have the names that `model` has for them in memory."""
-    tensors = tensors | {absent: tensors[present] for absent, present in _absent_ties(model, tensors)}
+    tensors = tensors | {absent: tensors[present] for absent, present in absent_ties(model, tensors)}
     converted = _revert(model, tensors)
     computed = set().union(*(traced.sources for traced in converted.values() if traced.held is None))
     # What was joined with a computed tensor goes unconverted too, or its memory would be listed in part or twice.
@@ -55,7 +55,7 @@ def _is_model(module: nn.Module) -> bool:
     return is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
-def _absent_ties(model: Any, names: Collection[str]) -> Iterator[tuple[str, str]]:
+def absent_ties(model: Any, names: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each name that the config ties to one of `names` but the model lacks, as a pipeline stage does, and that one."""
     configs = (module.config for module in model.modules() if _is_model(module))
     if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
@@ -77,7 +77,8 @@ def _revert(model: nn.Module, tensors: dict[str, Held]) -> dict[str, Traced]:
         if loading is None:
             return state
         try:
-            plain: Any = _plain_copy(model)
+            # The table is looked up by class name and module path, which wrappers change.
+            plain: Any = plain_copy(list(walk(model)), {})
             # Reversing a conversion edits its patterns.
             plain._weight_conversions = deepcopy(getattr(model, "_weight_conversions", None))
             converted: dict[str, Traced] = loading.revert_weight_conversion(plain, state)
@@ -91,15 +92,3 @@ def _revert(model: nn.Module, tensors: dict[str, Held]) -> dict[str, Traced]:
 
 def _dtype(held: Held) -> torch.dtype:
     return held.boxes[0].view.dtype if held.boxes else torch.float32
-
-
-def _plain_copy(module: nn.Module) -> nn.Module:
-    """A tree with the same tensors but no wrappers, since the table is looked up by class name and module path."""
-    module = unwrap(module)
-    kind = type(module)
-    if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
-        kind = kind.__bases__[-1]  # FSDP2 makes a subclass: FSDPLlamaModel(FSDPModule, LlamaModel).
-    plain = object.__new__(kind)
-    children = {name: _plain_copy(child) for name, child in module._modules.items() if child is not None}
-    vars(plain).update(vars(module), _modules=children)
-    return plain

@@ -10,9 +10,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from weightsync.errors import PlanError
-from weightsync.weights.adapters import adapted_module
+from weightsync.weights.adapters import adapted_module, is_tuner_layer, refuse_unmerged
 from weightsync.weights.loaded import is_instance
 from weightsync.weights.names import FSDP1_FAULT, FSDP1_WRAPPED, WRAPPED
+
+# PEFT's tuner layers, outermost first, each with the prefix of the module that it wraps.
+Tuners = list[tuple[str, Any]]
+Managed = dict[tuple[int, str], Any]
 
 
 class Slot(NamedTuple):
@@ -33,16 +37,19 @@ def is_gathered(fsdp_param: Any) -> bool:
     return bool(fsdp_param.sharded_state._name_ != "SHARDED")
 
 
-def walk(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module that is not a wrapper, parents first, with the prefix of its tensors' names."""
-    module = unwrap(module, prefix)
+def walk(module: nn.Module, prefix: str = "", tuners: Tuners | None = None) -> Iterator[tuple[str, nn.Module]]:
+    """Each module that is not a wrapper, parents first, with the prefix of its tensors' names.
+
+    An adapter that is not merged is refused, unless the caller takes `tuners` and so answers for it.
+    """
+    module = unwrap(module, prefix, tuners)
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:
-            yield from walk(child, f"{prefix}{name}.")
+            yield from walk(child, f"{prefix}{name}.", tuners)
 
 
-def unwrap(module: nn.Module, prefix: str = "") -> nn.Module:
+def unwrap(module: nn.Module, prefix: str = "", tuners: Tuners | None = None) -> nn.Module:
     """The module inside any number of wrappers."""
     path = prefix.removesuffix(".") or "the model"
     children = module._modules
@@ -54,24 +61,52 @@ def unwrap(module: nn.Module, prefix: str = "") -> nn.Module:
         inner = next((children[name] for name in WRAPPED if name in children), None)
     if inner is None and "peft" in sys.modules:
         inner = adapted_module(module, path)
-    return module if inner is None else unwrap(inner, prefix)
+        if is_tuner_layer(module):
+            if tuners is None:
+                refuse_unmerged(module, path)
+            else:
+                tuners.append((prefix, module))
+    return module if inner is None else unwrap(inner, prefix, tuners)
+
+
+def plain_copy(modules: list[tuple[str, nn.Module]], parameters: Mapping[str, Tensor]) -> nn.Module:
+    """`walk`'s modules as a tree with no wrappers. It shares their tensors, except where `parameters` names others."""
+    copies: dict[str, nn.Module] = {}
+    for prefix, module in reversed(modules):
+        copies[prefix] = plain = object.__new__(own_class(module))
+        vars(plain).update(
+            vars(module),
+            _modules={name: copies[f"{prefix}{name}."] for name, child in module._modules.items() if child is not None},
+            _parameters={key: parameters.get(prefix + key, value) for key, value in module._parameters.items()},
+        )
+    return copies[""]
+
+
+def own_class(module: nn.Module) -> type[nn.Module]:
+    """FSDP2 makes a subclass: FSDPLlamaModel(FSDPModule, LlamaModel)."""
+    kind = type(module)
+    return kind.__bases__[-1] if is_instance(module, "torch.distributed.fsdp", "FSDPModule") else kind
 
 
 def slots(modules: list[tuple[str, nn.Module]]) -> dict[str, Slot]:
     """The slot of each parameter and persistent buffer of `walk`'s modules. A tied tensor is under all its names."""
-    managed = _fsdp_params()
+    managed = fsdp_params()
     found = {}
     for prefix, module in modules:
         for key, parameter in module._parameters.items():
             if parameter is not None:
-                found[prefix + key] = Slot(module._parameters, key, managed.get((id(module), key)))
+                found[prefix + key] = slot(module, key, managed)
         for key, buffer in module._buffers.items():
             if buffer is not None and key not in module._non_persistent_buffers_set:
                 found[prefix + key] = Slot(module._buffers, key, None)
     return found
 
 
-def _fsdp_params() -> dict[tuple[int, str], Any]:
+def slot(module: nn.Module, key: str, managed: Managed) -> Slot:
+    return Slot(module._parameters, key, managed.get((id(module), key)))
+
+
+def fsdp_params() -> Managed:
     """Every FSDP2 parameter of the process, by its module's id and its key: the owner may be above the given module."""
     registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ())
     managed = {}

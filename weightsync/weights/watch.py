@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from weightsync.shard import Shard
+from weightsync.shard import Shard, with_scales
 from weightsync.weights import adapters, modules
+from weightsync.weights.frozen import Frozen
+from weightsync.weights.merging import Merger
 from weightsync.weights.sources import Weights, given_shards, shards
 
 _LAYOUT = (Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
@@ -23,19 +25,28 @@ class Watch:
 
     It keeps no tensor of a module or mapping alive. Shards are views, so they follow their storage when it is resized,
     but not the parameter that they came from when it gets another.
+
+    `merging` is for a sender. A weight with an unmerged LoRA adapter is then listed as a scratch copy, which holds
+    values only after `refresh`.
     """
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, *, merging: bool = False) -> None:
+        self._merger = Merger(weights) if merging and isinstance(weights, nn.Module) else None
+        self._frozen = Frozen()
         self._weights = weights if isinstance(weights, nn.Module | Mapping) else given_shards(weights)
+        given = with_scales(self._weights) if isinstance(self._weights, list) else []
+        self._given = [shard.tensor for shard in given]
         self._index: _ModuleIndex | None = None
         self._structure: list[object] | None = None
         self._layouts: list[object] = []
 
     def shards(self) -> list[Shard]:
         """The current shards. From now on, `changed` compares with these."""
-        current = shards(self._weights)
+        current = self._merger.shards() if self._merger else shards(self._weights)
         if isinstance(self._weights, nn.Module):
             self._index = _ModuleIndex(self._weights)
+            if self._merger:
+                self._frozen = Frozen.of(self._weights, self._index.tensors(), current)
         self._structure, tensors = self._look()
         self._layouts = list(self._read(tensors))
         return current
@@ -46,10 +57,34 @@ class Watch:
             return True
         try:
             structure, tensors = self._look()
+            if self._index and self._frozen.names and self._frozen.is_trained(self._index.tensors()):
+                return True
             # Each layout is compared and dropped. A list of them would set off the garbage collector.
             return structure != self._structure or not all(map(eq, self._read(tensors), self._layouts))
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return True  # Something is missing, or no plain tensor. `shards()` will say what.
+
+    def refresh(self) -> None:
+        """Computes the merged weights into the last `shards()`, on the current stream. Every rank must call it."""
+        if self._merger:
+            self._merger.refresh()
+
+    def release(self) -> None:
+        """Lets go of the scratch copy, until the next `shards()`."""
+        self._structure = None
+        if self._merger:
+            self._merger.release()
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        """The names in the last `shards()` that are expected not to change. Only a PEFT model has any."""
+        return self._frozen.names
+
+    def thawed(self) -> bool:
+        """Whether a `frozen` tensor may have been written since the last call. After `shards()`, any may have."""
+        if not self._index or not self._frozen.names:
+            return False
+        return self.changed() or self._frozen.thawed(self._index.tensors())
 
     def tensors(self) -> list[Tensor]:
         """The current local tensors: the very objects that the weights hold, a tied one once for each name."""
@@ -57,7 +92,7 @@ class Watch:
             return _local(_ModuleIndex(self._weights).tensors())
         if isinstance(self._weights, Mapping):
             return _local(list(self._weights.values()))
-        return list(map(attrgetter("tensor"), self._weights))
+        return list(self._given)
 
     def _read(self, tensors: list[Tensor]) -> Iterator[object]:
         if isinstance(self._weights, nn.Module | Mapping):
@@ -75,7 +110,7 @@ class _ModuleIndex:
     """A module tree as flat lists of the dicts in which it keeps its tensors and children."""
 
     def __init__(self, root: nn.Module) -> None:
-        slots = modules.slots(list(modules.walk(root))).values()
+        slots = modules.slots(list(modules.walk(root, tuners=[]))).values()
         self._tables = [slot.table for slot in slots]
         self._keys = [slot.key for slot in slots]
         self._fsdp_positions = [position for position, slot in enumerate(slots) if slot.fsdp is not None]
@@ -111,7 +146,7 @@ class _ModuleIndex:
         return [
             sum(map(len, self._all_tables)),
             list(map(id, map(getitem, self._other_tables, self._other_keys))),
-            [adapters.applied_adapters(layer()) for layer in self._adapted],
+            [adapters.state(layer()) for layer in self._adapted],
         ]
 
 

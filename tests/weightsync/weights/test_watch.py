@@ -6,7 +6,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.weightsync.weights.reference import assert_holds, assert_views, mlp, snapshot
-from weightsync import PlanError, shards
+from weightsync import BlockFP8, PlanError, Shard, shards
 from weightsync.weights import Watch
 
 MOVES = {
@@ -116,4 +116,12 @@ def test_a_generator_is_read_once():
     assert watch.shards() == watch.shards() == given
     assert not watch.changed()
     given[0].tensor.untyped_storage().resize_(1 << 20)
+    assert watch.changed()
+
+
+def test_the_storage_of_a_shards_scales_is_followed():
+    scale = torch.ones(1, 1)
+    watch = Watch([Shard("w", torch.zeros(2, 2, dtype=torch.float8_e4m3fn), quant=BlockFP8(scale))])
+    watch.shards()
+    scale.untyped_storage().resize_(1 << 20)
     assert watch.changed()

@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from tests.weightsync.weights.reference import mlp, tiny
+from tests.weightsync.weights.test_adapters import lora
+from weightsync.weights import Watch
+
+
+def watching(model):
+    watch = Watch(model, merging=True)
+    watch.shards()
+    return watch
+
+
+def test_what_is_neither_trained_nor_adapted_is_frozen():
+    base = mlp()
+    base[0].register_buffer("running", torch.ones(2))
+    assert watching(lora(base, ["1"], modules_to_save=["2"])).frozen == {"0.weight", "0.bias"}
+
+
+def test_only_a_peft_model_has_frozen_tensors():
+    for weights in (mlp().requires_grad_(False), mlp().state_dict()):
+        watch = watching(weights)
+        assert not watch.frozen
+        assert not watch.thawed()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_weight_that_peft_could_merge_into_is_not_frozen():
+    model = lora(tiny("LlamaForCausalLM", tie_word_embeddings=True), ["lm_head"])
+    with model.disable_adapter():
+        watch = watching(model)
+        assert {shard.name for shard in watch.shards()} - watch.frozen == {
+            "lm_head.weight",
+            "model.embed_tokens.weight",
+        }
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_experts_are_frozen_under_their_checkpoint_names():
+    frozen = watching(lora(tiny("Qwen3MoeForCausalLM"), [], target_parameters=["down_proj"])).frozen
+    assert "model.layers.0.mlp.experts.4.up_proj.weight" in frozen
+    assert not any("down_proj" in name for name in frozen)
+
+
+def replace_twice(weight):
+    """The second storage may get the address that the first has left."""
+    for value in (1, 2):
+        weight.data = torch.full_like(weight, value)
+
+
+WRITES = {
+    "in place": lambda model, weight: weight.add_(1),
+    "a view": lambda model, weight: weight.detach()[0].zero_(),
+    "load": lambda model, weight: model.load_state_dict(model.state_dict()),
+    "requires_grad": lambda model, weight: weight.requires_grad_(),
+    "merge": lambda model, weight: model.merge_adapter(),
+    "replaced": lambda model, weight: replace_twice(weight),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_is_noticed_once_and_training_is_not(write):
+    base = mlp()
+    model = lora(base, ["1"])
+    watch = watching(model)
+    assert watch.thawed()
+    model(torch.ones(4)).backward()
+    torch.optim.AdamW(model.parameters()).step()
+    watch.refresh()
+    assert not watch.thawed()
+    write(model, base[0].weight)
+    if watch.changed():
+        watch.shards()
+    assert watch.thawed()
+    assert not watch.thawed()
+    assert ("0.weight" in watch.frozen) != base[0].weight.requires_grad
