@@ -7,6 +7,7 @@ destination. A malformed copy, or a range outside its box, raises ValueError bef
 import numpy as np
 from numpy.typing import NDArray
 
+from weightsync._native.blocks import BlockBoxes
 from weightsync._native.copies import Copies
 
 def run(copies: Copies, src_base: int = 0, dst_base: int = 0) -> None:
@@ -29,6 +30,12 @@ class Digester:
 
     def stop(self) -> None:
         """Once it returns, no source is read any more, and every `run` raises InterruptedError."""
+
+def measure(boxes: BlockBoxes, maxima: NDArray[np.uint32]) -> None:
+    """Raise each block's entry to the fp32 bits of its largest magnitude. `boxes` come from `blocks.checked`."""
+
+def quantise(boxes: BlockBoxes, maxima: NDArray[np.uint32], memory: int) -> None:
+    """Store such boxes' scales and values at the address `memory`, as `quantiser.Job.quantise` says, and fence them."""
 
 def spans(copy: np.void) -> tuple[int, int]:
     """The bytes that a copy spans from its first element, in the source and in the destination."""

@@ -1,12 +1,13 @@
 # cython: boundscheck=False, wraparound=False
 """CPU kernels: gather a strided box, cast it and store it, in one pass. `kernels.pyi` documents each function."""
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 import threading
 
 import numpy as np
 
+from weightsync._native.blocks import BOX
 from weightsync._native.copies import COPY
 
 
@@ -15,6 +16,9 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct ws_copy:
         int64_t src, dst
+
+    ctypedef struct ws_block_box:
+        pass
 
     ctypedef enum ws_store:
         WS_CACHED
@@ -29,12 +33,15 @@ cdef extern from "kernels.h" nogil:
     void ws_copy_pack(const ws_copy *copy, const char *src, char *packed, int64_t first, int64_t count)
     void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t first, int64_t count)
     bint ws_copy_digest(const ws_copy *copy, const char *src, uint64_t *digest, const flag *stop)
+    void ws_blocks_measure(const ws_block_box *box, uint32_t *maxima)
+    void ws_blocks_quantise(const ws_block_box *box, const uint32_t *maxima, char *memory)
     void ws_store_fence()
     const char *ws_instruction_set(int index)
     bint ws_use_instruction_set(const char *name)
 
 
 assert COPY.itemsize == sizeof(ws_copy)
+assert BOX.itemsize == sizeof(ws_block_box)
 
 
 cdef const unsigned char[::1] checked(copies):
@@ -127,6 +134,23 @@ cdef class Digester:
         self.stopped = True
         with self.reading:
             pass
+
+
+def measure(boxes, uint32_t[::1] maxima not None):
+    cdef const unsigned char[::1] raw = boxes.view(np.uint8)
+    cdef size_t index
+    with nogil:
+        for index in range(raw.shape[0] // sizeof(ws_block_box)):
+            ws_blocks_measure(<const ws_block_box *>&raw[0] + index, &maxima[0])
+
+
+def quantise(boxes, const uint32_t[::1] maxima not None, int64_t memory):
+    cdef const unsigned char[::1] raw = boxes.view(np.uint8)
+    cdef size_t index
+    with nogil:
+        for index in range(raw.shape[0] // sizeof(ws_block_box)):
+            ws_blocks_quantise(<const ws_block_box *>&raw[0] + index, &maxima[0], <char *>memory)
+        ws_store_fence()
 
 
 def spans(copy):

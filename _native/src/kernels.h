@@ -71,6 +71,18 @@ void ws_copy_unpack(const ws_copy *copy, const char *packed, char *dst, int64_t 
  * `*stop`, it gives up within 256 KiB and returns false. */
 bool ws_copy_digest(const ws_copy *copy, const char *src, uint64_t *digest, const bool *stop);
 
+/* Mirrors BOX (blocks.py), which says what the fields mean and checks them. */
+typedef struct {
+    int64_t src, dst, shape[2], src_strides[2], skip[2], block[2], scale, scale_stride;
+    int32_t src_dtype, pow2;
+} ws_block_box;
+
+/* Raises the entry of each block that the box touches to the fp32 bits of its largest magnitude there. */
+void ws_blocks_measure(const ws_block_box *box, uint32_t *maxima);
+
+/* Stores the scales of those blocks, which start at `memory`, and streams the values. */
+void ws_blocks_quantise(const ws_block_box *box, const uint32_t *maxima, char *memory);
+
 /* Makes this thread's streaming stores visible before any later store. */
 void ws_store_fence(void);
 

@@ -1,17 +1,18 @@
-/* Kernels for AVX2 with F16C, where two registers are a cache line. */
+/* Kernels for AVX2 with F16C and FMA, where two registers are a cache line. */
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <immintrin.h>
 
 #include "kernels_lines.h"
 
-#define AVX2 __attribute__((target("avx2,f16c")))
+#define AVX2 __attribute__((target("avx2,f16c,fma")))
 
 static bool supported(void) {
     unsigned eax, ebx, ecx, edx;
     __builtin_cpu_init();
     /* Only recent compilers know "f16c" as an argument of __builtin_cpu_supports. */
-    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
 }
 
 AVX2 static inline __m256i load(const char *src) { return _mm256_loadu_si256((const void *)src); }
@@ -70,6 +71,49 @@ AVX2 static inline void bf16_to_fp32_line(const char *src, char *dst, ws_store s
 
 AVX2 static inline void fp16_to_fp32_line(const char *src, char *dst, ws_store store) {
     put(dst, load_from_fp16(src), load_from_fp16(src + 16), store);
+}
+
+/* The e4m3fn of each magnitude over the scale. */
+AVX2 static inline __m256i divide(__m256i magnitudes, float scale, float inverse) {
+    __m256 x = _mm256_castsi256_ps(magnitudes), times = _mm256_set1_ps(inverse), rough = _mm256_mul_ps(x, times);
+    __m256 quotient = _mm256_fmadd_ps(_mm256_fnmadd_ps(rough, _mm256_set1_ps(scale), x), times, rough);
+    __m256i exponent = _mm256_and_si256(_mm256_castps_si256(quotient), _mm256_set1_epi32(FP32_INFINITY));
+    exponent = _mm256_max_epi32(exponent, _mm256_set1_epi32(MIN_EXPONENT << 23));
+    __m256i rounder = _mm256_add_epi32(_mm256_add_epi32(exponent, _mm256_set1_epi32(ROUNDER(0))),
+                                       _mm256_srli_epi32(exponent, 20));
+    __m256i sum = _mm256_castps_si256(_mm256_add_ps(quotient, _mm256_castsi256_ps(rounder)));
+    return _mm256_and_si256(sum, _mm256_set1_epi32(0xff));
+}
+
+AVX2 static inline __m256i pack_bytes(const __m256i *parts) {
+    return _mm256_packs_epi16(_mm256_packs_epi32(parts[0], parts[1]), _mm256_packs_epi32(parts[2], parts[3]));
+}
+
+/* Bytes are packed within 128-bit lanes, and put in order at the end. Signs go their own way: packing keeps them. */
+AVX2 WS_INLINE __m256i quantise_half(const char *src, int dtype, float scale, float inverse) {
+    __m256i parts[4], signs, order;
+    if (dtype == WS_BFLOAT16) {
+        signs = _mm256_packs_epi16(load(src), load(src + 32));
+        for (int i = 0; i < 2; i++) {
+            __m256i magnitudes = _mm256_and_si256(load(src + 32 * i), _mm256_set1_epi16(INT16_MAX));
+            parts[2 * i] = _mm256_unpacklo_epi16(_mm256_setzero_si256(), magnitudes);
+            parts[2 * i + 1] = _mm256_unpackhi_epi16(_mm256_setzero_si256(), magnitudes);
+        }
+        order = _mm256_setr_epi32(0, 1, 4, 5, 2, 3, 6, 7);
+    } else {
+        for (int i = 0; i < 4; i++) parts[i] = dtype == WS_FLOAT32 ? load(src + 32 * i) : load_from_fp16(src + 16 * i);
+        signs = pack_bytes(parts);
+        for (int i = 0; i < 4; i++) parts[i] = _mm256_and_si256(parts[i], _mm256_set1_epi32(INT32_MAX));
+        order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    }
+    for (int i = 0; i < 4; i++) parts[i] = divide(parts[i], scale, inverse);
+    __m256i bytes = _mm256_or_si256(pack_bytes(parts), _mm256_and_si256(signs, _mm256_set1_epi8(INT8_MIN)));
+    return _mm256_permutevar8x32_epi32(bytes, order);
+}
+
+AVX2 WS_INLINE void quantise_line(const char *src, char *dst, int dtype, float scale, float inverse, ws_store store) {
+    const char *rest = src + LINE_BYTES / 2 * size_of(dtype);
+    put(dst, quantise_half(src, dtype, scale, inverse), quantise_half(rest, dtype, scale, inverse), store);
 }
 
 DEFINE_KERNELS(avx2, AVX2)

@@ -78,6 +78,12 @@ void ws_stream_pages(const ws_page *pages, int64_t count, int64_t page_bytes, ch
 
 void ws_sum_lines(const char *src, int64_t lines, uint32_t *sums) { active->sum_lines(src, lines, sums); }
 
+uint32_t ws_largest(const ws_rows *rows, int dtype) { return active->largest(rows, dtype); }
+
+void ws_quantise_rows(const ws_rows *rows, int dtype, float scale, intptr_t ahead) {
+    active->quantise(rows, dtype, scale, ahead);
+}
+
 void ws_store_fence(void) {
 #ifdef __x86_64__
     __asm__ volatile("sfence" ::: "memory");

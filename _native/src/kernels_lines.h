@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels_floats.h"
+#include "kernels_fp8.h"
 #include "kernels_rows.h"
 
 /* A CPU's prefetcher follows one stream in each 4 KiB page, and one stream does not keep memory busy. On Ice Lake,
@@ -178,7 +179,7 @@ WS_INLINE void sum_words(const char *src, int64_t lines, uint32_t *sums) {
         run_kernel((ws_steps){cast##_line, cast##_part, src_size, dst_size}, rows, store); \
     }
 
-/* Defines `ws_<name>` from the including file's `supported` and its five `_line` functions. */
+/* Defines `ws_<name>` from the including file's `supported` and its six `_line` functions. */
 #define DEFINE_KERNELS(name, target)                                                                    \
     DEFINE_KERNEL(target, copy, 1, 1)                                                                   \
     DEFINE_KERNEL(target, fp32_to_bf16, 4, 2)                                                           \
@@ -191,6 +192,10 @@ WS_INLINE void sum_words(const char *src, int64_t lines, uint32_t *sums) {
     target static void stream_pages(const ws_page *pages, const ws_page *next, int64_t n, char *base) { \
         move_pages(copy_line, pages, next, n, base);                                                    \
     }                                                                                                   \
+    target static uint32_t largest(const ws_rows *rows, int dtype) { return largest_any(rows, dtype); } \
+    target static void quantise(const ws_rows *rows, int dtype, float scale, intptr_t ahead) {          \
+        quantise_any(quantise_line, rows, dtype, scale, ahead);                                         \
+    }                                                                                                   \
     const ws_kernels ws_##name = {                                                                      \
         #name, supported, copy_rows, fp32_to_bf16_rows, fp32_to_fp16_rows,                              \
-        bf16_to_fp32_rows, fp16_to_fp32_rows, sum_lines, stream_pages};
+        bf16_to_fp32_rows, fp16_to_fp32_rows, sum_lines, stream_pages, largest, quantise};

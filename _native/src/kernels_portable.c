@@ -23,4 +23,8 @@ static inline void fp16_to_fp32_line(const char *src, char *dst, ws_store store)
     fp16_to_fp32_part(src, dst, LINE_BYTES / 4);
 }
 
+WS_INLINE void quantise_line(const char *src, char *dst, int dtype, float scale, float inverse, ws_store store) {
+    quantise_part(src, dst, LINE_BYTES, dtype, scale);
+}
+
 DEFINE_KERNELS(portable, ANY_CPU)

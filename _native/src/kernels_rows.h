@@ -30,6 +30,8 @@ typedef struct {
     ws_rows_kernel *copy, *fp32_to_bf16, *fp32_to_fp16, *bf16_to_fp32, *fp16_to_fp32;
     void (*sum_lines)(const char *src, int64_t lines, uint32_t *sums);
     void (*stream_pages)(const ws_page *pages, const ws_page *next, int64_t page_bytes, char *base);
+    uint32_t (*largest)(const ws_rows *rows, int dtype);
+    void (*quantise)(const ws_rows *rows, int dtype, float scale, intptr_t ahead);
 } ws_kernels;
 
 /* Scattered pages wait for memory and for the TLB, so `stream_pages` takes this many at a time, a line of each in turn,
@@ -59,6 +61,12 @@ void ws_move_rows(const ws_cast *cast, ws_rows rows);
 
 /* kernels_dispatch.c: mixes each 32-bit word with its position, and sums those of each of the LINE_WORDS lanes. */
 void ws_sum_lines(const char *src, int64_t lines, uint32_t *sums);
+
+/* kernels_dispatch.c: the fp32 bits of the largest magnitude. */
+uint32_t ws_largest(const ws_rows *rows, int dtype);
+
+/* kernels_dispatch.c: divides by a finite scale into e4m3fn, and prefetches as many rows `ahead` bytes further on. */
+void ws_quantise_rows(const ws_rows *rows, int dtype, float scale, intptr_t ahead);
 
 /* kernels_scalar.c: every cast that there is, one element at a time. */
 bool ws_castable(int src_dtype, int dst_dtype);

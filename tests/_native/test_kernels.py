@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,24 +19,6 @@ GUARD = 0xA5
 CASTS = [(DTYPES[src], DTYPES[dst]) for src, dst in np.argwhere(CASTABLE) if src != dst]
 VECTOR_CASTS = [("float32", "bfloat16"), ("float32", "float16"), ("bfloat16", "float32"), ("float16", "float32")]
 ONE_COPY_PER_SIZE = [(dtype, dtype) for dtype in ("uint8", "bfloat16", "float32", "int64", "complex128")]
-
-
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request: pytest.FixtureRequest) -> Iterator[None]:
-    if request.param not in kernels.instruction_sets():
-        pytest.skip(f"this CPU lacks {request.param}")
-    kernels.use_instruction_set(request.param)
-    yield
-    kernels.use_instruction_set(kernels.instruction_sets()[0])
-
-
-@pytest.fixture(autouse=True, scope="module")
-def one_torch_thread() -> Iterator[None]:
-    """On tensors this small, waking torch's thread pool costs more than the work."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 def itemsize(dtype: str) -> int:
