@@ -40,6 +40,8 @@ class RolloutConfig(_Section):
     pp: PositiveInt = 1
     ep: PositiveInt = 1
     dtype: DType = "bfloat16"
+    quant: Literal["fp8"] | None = None
+    """Block FP8 for the weights that FP8 checkpoints have so. The others keep `dtype`."""
 
 
 class JobConfig(_Section):
@@ -102,6 +104,8 @@ class RunnableConfig(JobConfig):
         ]
         if self.trainer.dtype != "float32":
             faults.append(f"trainer.dtype: the reference trainer keeps float32 weights, not {self.trainer.dtype}")
+        if self.rollout.quant:
+            faults.append("rollout.quant: fp8 is for `weightsync plan` only; the reference replicas do not run FP8")
         if self.prompts_per_step < self.rollout.replicas:
             faults.append(f"prompts_per_step: {self.rollout.replicas} replicas need at least one prompt each")
         if self.prompts_per_step * self.group_size < self.trainer_ranks:

@@ -55,6 +55,7 @@ def test_a_model_must_be_a_name_or_a_mapping(tmp_path, model):
     [
         ("trainer: {pp: 2}", "trainer.pp: 2 is for `weightsync plan` only"),
         ("rollout: {tp: 4}", "rollout.tp: 4 is for `weightsync plan` only"),
+        ("rollout: {quant: fp8}", "rollout.quant: fp8 is for `weightsync plan` only"),
         ("trainer: {dtype: bfloat16}", "trainer.dtype: .* float32"),
         ("rollout: {replicas: 5}", "prompts_per_step: 5 replicas"),
         ("trainer: {fsdp: 8, dp: 8}", "too few for 64 trainer ranks"),
