@@ -91,13 +91,22 @@ def add(term: Term, view: Tensor, offset: Ints) -> None:
         view, row, column = view.mT, column, row
     b = term.b.unflatten(1, (-1, term.experts)).permute(2, 0, 1)
     a = term.a.unflatten(0, (term.experts, -1))
-    b, a = b[first : first + len(view), row : row + view.size(1)], a[first:, :, column : column + view.size(2)]
     # PEFT multiplies half-precision factors in fp32 on the CPU, except those of experts.
     wide = torch.float32 if view.is_cpu and b.dtype in _HALVES and term.experts == 1 else b.dtype
-    rows = max(TILE // view.size(2), 1)
-    for expert, start in product(range(len(view)), range(0, view.size(1), rows)):
-        delta = (b[expert, start : start + rows].to(wide) @ a[expert].to(wide)).mul_(term.scale).to(b.dtype)
-        view[expert, start : start + rows] += delta.to(view.dtype) if term.rounded else delta
+    columns, own_columns = _two_or_more(column, view.size(2), a.size(2))
+    step = max(TILE // view.size(2), 1)
+    for expert, start in product(range(len(view)), range(0, view.size(1), step)):
+        tile = view[expert, start : start + step]
+        rows, own_rows = _two_or_more(row + start, len(tile), b.size(1))
+        whole = b[first + expert, rows].to(wide) @ a[first + expert, :, columns].to(wide)
+        delta = whole[own_rows, own_columns].mul_(term.scale).to(b.dtype)
+        tile += delta.to(view.dtype) if term.rounded else delta
+
+
+def _two_or_more(start: int, length: int, size: int) -> tuple[slice, slice]:
+    """What to compute, and what to keep of it. BLAS sums a lone row or column in another order than a matrix."""
+    low = max(min(start, size - 2), 0)
+    return slice(low, max(start + length, low + 2)), slice(start - low, start - low + length)
 
 
 def _whole(factor: Tensor) -> Tensor:
