@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from weightsync import claims
 from weightsync.channel.station import FAREWELL_S, Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Descriptor, Region
@@ -23,7 +24,7 @@ class Landing:
         self._swapping = threading.Lock()
         self._kernels: list[Future[None]] = []
         self._auditor = Auditor(station, buffers.manifest, self._allocator)
-        station.on_claims = self._auditor.receive
+        station.listen(claims.PREFIX, self._auditor.receive)
 
     @property
     def is_in_use(self) -> bool:

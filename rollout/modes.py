@@ -192,10 +192,8 @@ class InPlace(Buffers):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.manifest)
         self.places = _places(layout.shards)
-        rows = [(each.address, each.nbytes, each.storage.data_ptr() + each.start) for each in layout.segments]
-        offsets, nbytes, pointers = np.array(rows, np.int64).reshape(-1, 3).T
         self._device = main_place(layout.shards)
-        self._segments = Segments(offsets, nbytes, pointers, owner=layout.segments, device=self._device)
+        self._segments = Segments(*layout.table(), owner=layout.segments, device=self._device)
 
     def users(self) -> gpus.Mark | None:
         return gpus.Mark(self._device) if self._device else None

@@ -24,8 +24,9 @@ from weightsync.rollout.guard import Guard
 from weightsync.rollout.landing import Landing
 from weightsync.rollout.modes import Mode, make_buffers
 from weightsync.rollout.monitor import Monitor
-from weightsync.shard import Shard
+from weightsync.shard import Shard, with_scales
 from weightsync.weights import Watch, Weights
+from weightsync.weights.scales import check_cuts
 
 
 class Receiver:
@@ -51,7 +52,7 @@ class Receiver:
         timeout: float = 60.0,
     ) -> None:
         rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
-        self._watch = Watch(weights)
+        self._weights, self._watch = weights, Watch(weights)
         self._frozen = _globs(frozen)
         shards = self._shards()
         if world_size == 1 and not shards:
@@ -176,6 +177,8 @@ class Receiver:
         shards = [
             each for each in self._watch.shards() if not any(fnmatchcase(each.name, glob) for glob in self._frozen)
         ]
+        check_cuts(shards, self._weights)
+        shards = with_scales(shards)
         if unplaced := [shard.name for shard in shards if shard.tensor.is_meta]:
             raise PlanError(
                 [f"{name}: it is on the meta device, so it has no memory; use to_empty()" for name in unplaced]

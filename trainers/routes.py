@@ -1,22 +1,28 @@
 """This rank's routes to each replica: planned once, in the background, and replayed at every sync."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 from weightsync import plan
 from weightsync._native.copies import Copies
 from weightsync.channel.descriptors import LINKS_PER_ROUTE, require_links
+from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Batch, Descriptor, Link, Share, split
 from weightsync.errors import TransportError
 from weightsync.manifest import Manifest
 from weightsync.protocol.messages import Failure, Peer, immediate
-from weightsync.trainers.source import Placement
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.supply import Supplies, Supply
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -26,6 +32,15 @@ class Tally:
     nbytes: int = 0
     began_at: float | None = None
     ended_at: float | None = None
+
+
+class Survey(NamedTuple):
+    """What a write to a replica is planned from, and where it reads."""
+
+    sources: plan.Sources
+    placement: Placement
+    peers: list[Peer]
+    manifests: list[Manifest]
 
 
 @dataclass(eq=False)
@@ -44,7 +59,8 @@ class _Replica:
     ranks: Future[tuple[list[Peer], list[Manifest]]]
     routes: dict[int, Copies] = field(default_factory=dict)
     """By rollout rank, for those that this rank writes to."""
-    routed_for: Manifest | None = None
+    supply: Supply | None = None
+    """What they read."""
     paths: dict[int, dict[int, _Path]] = field(default_factory=dict)
     """By rollout rank and region key, the oldest first."""
     writing: list[Link] | None = None
@@ -54,20 +70,22 @@ class _Replica:
 
 
 class Routes:
-    """The protocol's `Writer`. Public methods are called inside `with station:`, except `prove` and `survey`."""
+    """The protocol's `Writer`. Public methods are called inside `with station:`, unless they say otherwise."""
 
-    def __init__(self, station: Station, rank: int, manifests: Sequence[Manifest]) -> None:
+    def __init__(self, station: Station, rank: int, listing: Listing) -> None:
+        self._station, self._rank, self._supplies = station, rank, Supplies(station, rank, listing)
         self.planner = Worker("planner")
-        self._station, self._rank, self._manifests = station, rank, list(manifests)
-        self._sources = cache(lambda: plan.Sources(self._manifests))
+        self.workers = self.planner, self._supplies.worker
         self._replicas: dict[int, _Replica] = {}
-        self.placement: Placement | None = None
+        self._placement: Placement | None = None
         self._tally = Tally()
 
-    def begin(self, placement: Placement) -> Tally:
-        """The next writes read from there."""
-        self.placement, self._tally = placement, Tally()
-        return self._tally
+    @contextmanager
+    def reading(self, placement: Placement) -> Iterator[Tally]:
+        """Around a round, and outside `with station:`. Its writes read from there."""
+        self._placement, self._tally = placement, Tally()
+        with self._supplies.shift():
+            yield self._tally
 
     @property
     def is_writing(self) -> bool:
@@ -86,13 +104,7 @@ class Routes:
         """On the planner's thread: how many trainer ranks write to each of a replica's ranks."""
         peers, manifests = self._fetched(self._fetch(key))
         self._station.engine.transport_to(peers[0])
-        return tuple(map(len, plan.prove(self._sources(), manifests)))
-
-    def survey(self, key: int, own: Manifest) -> tuple[plan.Sources, list[Peer], list[Manifest]]:
-        """On the planner's thread, after a `write`: what the routes to a replica are planned from."""
-        replica = self._replicas[key]
-        self._route(replica, own)
-        return self._sources(), *self._fetched(replica.ranks)
+        return tuple(map(len, plan.prove(self._supplies.sources_for(manifests), manifests)))
 
     # ---- Writer ----
 
@@ -101,13 +113,18 @@ class Routes:
             self.abort(key)
             del self._replicas[key]
         for key in set(replicas) - self._replicas.keys():
-            self.planner.submit(partial(self._route, self._replica(key), self._manifests[self._rank]))
+            self.planner.submit(partial(self._route, self._replica(key)))
 
     def write(
-        self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
+        self,
+        replica: int,
+        version: int,
+        targets: Sequence[Descriptor],
+        done: Callable[[Failure | None], None],
+        on_start: Callable[[Survey], None] | None = None,
     ) -> None:
-        station, known, placement = self._station, self._replica(replica), self.placement
-        assert placement
+        station, known, plain = self._station, self._replica(replica), self._placement
+        assert plain
         known.ticket, known.writing = (ticket := object()), None
 
         def finish(error: BaseException | None) -> None:
@@ -115,22 +132,42 @@ class Routes:
                 known.ticket, self._tally.ended_at = None, time.monotonic()
                 done(Failure.of(error) if error else None)
 
-        def start(prepared: Future[list[list[Batch]]]) -> None:
-            if error := prepared.exception():
-                finish(error)
-            elif known.ticket is ticket:
-                self._submit(known, prepared.result(), version, finish)
+        def after(future: Future[T], step: Callable[[T], None]) -> None:
+            def go_on(_: object) -> None:
+                if error := future.exception():
+                    finish(error)
+                elif known.ticket is ticket:
+                    step(future.result())
 
-        if (batches := self._prepared(known, placement, targets)) is not None:
-            self._submit(known, batches, version, finish)
+            station.when_done(future, go_on)
+
+        def fill(routes: list[list[Batch]]) -> None:
+            assert known.supply
+            if filled := known.supply.fill(version, plain):
+                after(filled, lambda _: start(routes))
+            else:
+                start(routes)
+
+        def start(routes: list[list[Batch]]) -> None:
+            assert known.supply
+            if on_start:
+                on_start(Survey(known.supply.sources, known.supply.place(plain), *known.ranks.result()))
+            self._submit(known, routes, version, finish)
+
+        if (routes := self._prepared(known, plain, targets)) is not None:
+            fill(routes)
         else:
-            station.when_done(self.planner.submit(lambda: self._prepare(known, placement, targets, ticket)), start)
+            after(self.planner.submit(lambda: self._prepare(known, plain, targets, ticket)), fill)
 
     def moved(self, replica: int) -> int | None:
         known = self._replicas.get(replica)
-        if not known:
+        if not known or self.hindrance(replica):
             return 0
         return None if known.writing is None else sum(link.steps for link in known.writing)
+
+    def hindrance(self, replica: int) -> str | None:
+        known = self._replicas.get(replica)
+        return known.supply.hindrance if known and known.supply and known.writing is None else None
 
     def abort(self, replica: int) -> None:
         if known := self._replicas.get(replica):
@@ -143,7 +180,7 @@ class Routes:
     def _prepared(
         self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor]
     ) -> list[list[Batch]] | None:
-        if replica.routed_for != placement.manifest:
+        if not replica.supply or replica.supply.plain != placement.manifest:
             return None
         try:
             paths = [replica.paths[rank][targets[rank].key] for rank in replica.routes]
@@ -197,24 +234,24 @@ class Routes:
         except TimeoutError:
             raise TransportError("the store does not answer, and its manifests are there") from None
 
-    def _route(self, replica: _Replica, own: Manifest) -> None:
-        if own != self._manifests[self._rank]:  # The same boxes, in other memory.
-            self._manifests[self._rank] = own
-            self._sources.cache_clear()
-        if replica.routed_for != own:
+    def _route(self, replica: _Replica) -> Supply:
+        if not replica.supply or replica.supply.plain != self._supplies.own:
             wanted = self._fetched(replica.ranks)[1]
-            by_manifest = {each: plan.route(self._sources(), self._rank, each) for each in set(wanted)}
+            supply = self._supplies.supply_for(wanted)
+            by_manifest = {each: plan.route(supply.sources, self._rank, each) for each in set(wanted)}
             # Each trainer rank starts at another rollout rank, so that none has all writers at once.
             turn = self._rank % len(wanted)
             order = [*range(turn, len(wanted)), *range(turn)]
             with self._station.lock:
                 replica.routes = {rank: route for rank in order if len(route := by_manifest[wanted[rank]])}
-                replica.routed_for = own
+                replica.supply = supply
+        return replica.supply
 
     def _prepare(
         self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor], ticket: object
     ) -> list[list[Batch]]:
-        self._route(replica, placement.manifest)
+        self._supplies.follow(placement.manifest)
+        supplied = self._route(replica).place(placement)
         if not replica.paths:
             require_links(self._station.engine, self._links_to_come(replica))
         batches = []
@@ -224,7 +261,7 @@ class Routes:
                     return []
                 path = self._path(replica.paths.setdefault(rank, {}), targets[rank])
             if placement not in path.batches:
-                copies, places = placement.resolve(route)
+                copies, places = supplied.resolve(route)
                 path.batches[placement] = [
                     path.link.prepare(copies[rows], device=device, ordered=False) for device, rows in places.items()
                 ]

@@ -21,9 +21,11 @@ from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failur
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
 from weightsync.trainers.monitor import Monitor
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.renaming import Rename
 from weightsync.trainers.routes import Routes, Tally
 from weightsync.trainers.scout import Scout
-from weightsync.trainers.source import Placement, Source
+from weightsync.trainers.source import Source
 from weightsync.trainers.witness import Witness
 from weightsync.weights import Weights
 
@@ -54,6 +56,9 @@ class Sender:
     `torch.distributed.Store`, "host:port" of one, or None for an actor in the current Ray namespace. `timeout` bounds
     the silence of a peer, in seconds, not the length of a transfer or of a training step. With `verify`, a replica
     refuses a version unless what landed matches the digests of every trainer rank that holds it.
+
+    `rename` gives the rollouts' names for the trainer's. It is a mapping from names, or their dotted prefixes, to what
+    replaces them, or a function of a name. None leaves a tensor out.
     """
 
     def __init__(
@@ -67,11 +72,12 @@ class Sender:
         transport: Transports = "auto",
         min_replicas: int = 1,
         timeout: float = 60.0,
+        rename: Rename | None = None,
         verify: bool = False,
     ) -> None:
         rank, world_size = _place_in_group(rank, world_size)
         min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
-        self._source = Source(weights)
+        self._source = Source(weights, rename)
         self._station = station = Station(channel, store, transport, timeout, replica=None, gpu=self._source.gpu)
         try:
             terms = f"min_replicas={min_replicas}" + (" and verify=True" if verify else "")
@@ -80,7 +86,7 @@ class Sender:
             station.close()
             raise
         self._epoch = listing.entry.epoch
-        self._routes = Routes(station, rank, listing.manifests)
+        self._routes = Routes(station, rank, listing)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
         self._skipping: Future[None] | None = None
@@ -92,7 +98,7 @@ class Sender:
             scout = Scout(station, listing, self._routes, self._monitor, min_replicas, verify) if rank == 0 else None
             self._lead = scout.lead if scout else None
             station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
-        self._stop = partial(_stop, station, scout, witness, self._routes.planner, self._background)
+        self._stop = partial(_stop, station, scout, witness, *self._routes.workers, self._background)
         close_when_dropped(self, self._stop)
 
     def sync(self, step: int | None = None) -> SyncReport:
@@ -172,10 +178,9 @@ class Sender:
             self._skip(Failure.of(error))
             raise
         ready_at = time.monotonic()
-        with self._station:
+        with self._routes.reading(source) as tally, self._station:
             self._station.check_open()
             self._rank.failure = None
-            tally = self._routes.begin(source)
             self._rank.enter(step)
             try:
                 outcome = self._await_outcome(tally)

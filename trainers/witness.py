@@ -18,8 +18,8 @@ from weightsync.engine import Descriptor, Link
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.boxes import Boxes
 from weightsync.protocol.messages import Failure, Peer
-from weightsync.trainers.routes import Routes
-from weightsync.trainers.source import Placement
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.routes import Routes, Survey
 
 T = TypeVar("T")
 
@@ -54,7 +54,6 @@ class _Testimony:
     """One version's write to one replica, and its claims."""
 
     version: int
-    placement: Placement
     targets: Sequence[Descriptor]
     done: Callable[[Failure | None], None]
     digester: Reader
@@ -82,13 +81,17 @@ class Witness:
     def write(
         self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
     ) -> None:
-        known, placement = self._replicas.setdefault(replica, _Replica()), self._routes.placement
-        assert placement
-        this = self._open[replica] = _Testimony(version, placement, targets, done, Reader(Digester()))
-        self._routes.write(replica, version, targets, partial(self._finish_one, replica, this))
+        known = self._replicas.setdefault(replica, _Replica())
+        this = self._open[replica] = _Testimony(version, targets, done, Reader(Digester()))
 
-        def digest(_: object = None) -> None:
-            self._then(replica, this, self.worker.submit(partial(self._digest, known, this)), send)
+        def start(survey: Survey) -> None:
+            def digest(_: object = None) -> None:
+                self._then(replica, this, self.worker.submit(partial(self._digest, known, this, survey)), send)
+
+            if known.planned_for == survey.placement.manifest:
+                digest()
+            else:
+                self._then(replica, this, self._routes.planner.submit(partial(self._plan, known, survey)), digest)
 
         def send(messages: list[list[bytes]]) -> None:
             this.is_digesting = False
@@ -99,18 +102,17 @@ class Witness:
                     self._then(replica, this, link.send(part), lambda _: self._finish_one(replica, this, None))
             self._finish_one(replica, this, None)
 
-        if known.planned_for == placement.manifest:
-            digest()
-        else:
-            planned = self._routes.planner.submit(partial(self._plan, replica, known, placement.manifest))
-            self._then(replica, this, planned, digest)
+        self._routes.write(replica, version, targets, partial(self._finish_one, replica, this), start)
 
     def moved(self, replica: int) -> int | None:
         """Digesting waits for nobody, so like planning it cannot stall."""
         this, moved = self._open.get(replica), self._routes.moved(replica)
-        if not this or moved is None:
+        if not this or moved is None or self.hindrance(replica):
             return moved
         return None if this.is_digesting else moved + sum(link.steps for link in self._replicas[replica].links.values())
+
+    def hindrance(self, replica: int) -> str | None:
+        return self._routes.hindrance(replica)
 
     def abort(self, replica: int) -> None:
         self._routes.abort(replica)
@@ -147,22 +149,22 @@ class Witness:
             replica.links[rank] = self._station.engine.connect(replica.ranks[rank][0])
         return replica.links[rank]
 
-    def _plan(self, key: int, replica: _Replica, own: Manifest) -> None:
+    def _plan(self, replica: _Replica, survey: Survey) -> None:
         """On the planner's thread."""
-        sources, peers, manifests = self._routes.survey(key, own)
+        sources, placement, peers, manifests = survey
         holdings = {wanted: self._share(*plan.read_held(sources, self._rank, wanted)) for wanted in set(manifests)}
         ranks = [(peer, holdings[wanted]) for peer, wanted in zip(peers, manifests, strict=True)]
         with self._station.lock:
-            replica.ranks, replica.planned_for = ranks, own
+            replica.ranks, replica.planned_for = ranks, placement.manifest
 
     def _share(self, pieces: Boxes, reading: Copies) -> _Holding:
         """By content, since the manifests of like replicas differ in their addresses."""
         content = b"".join(array.tobytes() for array in (pieces.shards, pieces.offsets, pieces.sizes, reading))
         return self._holdings.setdefault(hashlib.sha256(content).digest(), _Holding(pieces, reading))
 
-    def _digest(self, replica: _Replica, this: _Testimony) -> list[list[bytes]]:
+    def _digest(self, replica: _Replica, this: _Testimony, survey: Survey) -> list[list[bytes]]:
         """On this witness's thread: the messages for each rollout rank."""
-        tables = (holding.claims(this.version, this.placement, this.digester) for _, holding in replica.ranks)
+        tables = (holding.claims(this.version, survey.placement, this.digester) for _, holding in replica.ranks)
         return [
             claims.encode(table, key=target.key, version=this.version, rank=self._rank)
             for table, target in zip(tables, this.targets, strict=True)

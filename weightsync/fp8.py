@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from operator import index
 from typing import NamedTuple, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from weightsync._native.copies import DTYPES
 from weightsync.errors import PlanError
 
+DTYPE, SCALE_DTYPE = DTYPES.index("float8_e4m3fn"), DTYPES.index("float32")
+SOURCE_DTYPES = [DTYPES.index(name) for name in ("float16", "bfloat16", "float32")]
 BLOCK = (128, 128)
 # As in checkpoints: `weight` has its scales in `weight_scale_inv`.
 SCALE_SUFFIX = "_scale_inv"
 
 _BITS = 20
 MAX_BLOCK = 2**_BITS - 1
-MAX_CODE = 2 ** (2 * _BITS + 1) - 1
 
 
 class Format(NamedTuple):
@@ -34,7 +39,7 @@ class Format(NamedTuple):
 
     @classmethod
     def decode(cls, code: int) -> Self:
-        return cls(code & MAX_BLOCK, code >> _BITS & MAX_BLOCK, bool(code >> 2 * _BITS))
+        return cls.of((code & MAX_BLOCK, code >> _BITS & MAX_BLOCK), bool(code >> 2 * _BITS))
 
     @property
     def code(self) -> int:
@@ -60,3 +65,18 @@ class Format(NamedTuple):
                     f"{name}: {unit} {start}:{stop} of {extent} split an FP8 block of {block} {unit}; "
                     f"cut at multiples of {block}, as these numbers of equal parts do: {even}"
                 )
+
+
+def decode_all(codes: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
+    """The rows, the columns and the `pow2` of each."""
+    return codes & MAX_BLOCK, codes >> _BITS & MAX_BLOCK, codes >> 2 * _BITS
+
+
+def are_codes(codes: NDArray[np.int64]) -> NDArray[np.bool_]:
+    rows, columns, pow2 = decode_all(codes)
+    return np.asarray((rows > 0) & (columns > 0) & (pow2 >> 1 == 0))
+
+
+def can_serve(held: NDArray[np.int64], wanted: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Powers of two will do for any scale."""
+    return np.asarray((held == wanted) | (held == wanted | 1 << 2 * _BITS))

@@ -92,6 +92,12 @@ class Layout:
         strides = blocks * itemsizes[:, None] * ((manifest.sizes > 1) & manifest.occupied[:, None])
         return cls(mirror.shards, replace(manifest, addresses=addresses[manifest.ties], strides=strides, nbytes=nbytes))
 
+    def table(self) -> tuple[Ints, Ints, Ints]:
+        """The address, the length and the present pointer of each segment."""
+        rows = [(each.address, each.nbytes, each.storage.data_ptr() + each.start) for each in self.segments]
+        addresses, nbytes, pointers = np.array(rows, np.int64).reshape(-1, 3).T
+        return addresses, nbytes, pointers
+
     def unpacking(self) -> Copies:
         """A copy for each distinct view, from its address in the buffer to its tensor's present `data_ptr()`."""
         rows, width = self.manifest.distinct, self.manifest.width
@@ -202,8 +208,8 @@ def _views(shards: Sequence[Shard]) -> list[_View]:
 
 
 def _entry(shard: Shard, address: int, strides: Sequence[int]) -> Entry:
-    tensor = shard.tensor
-    return Entry(shard.name, _DTYPE_CODES[tensor.dtype], shard.shape, shard.offset, tensor.shape, address, strides)
+    dtype, form = _DTYPE_CODES[shard.tensor.dtype], shard.quant.format.code if shard.quant else 0
+    return Entry(shard.name, dtype, shard.shape, shard.offset, shard.tensor.shape, address, strides, form)
 
 
 def _hulls(groups: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:

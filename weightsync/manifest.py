@@ -4,7 +4,7 @@ The encoding is a header and a zlib stream, little-endian throughout:
 
     header   "WSMF", format u16, width u16, shards u32, bytes of names u32, bytes of buffer i64
     stream   the names in UTF-8, with a NUL after each;
-             dtypes, ndims and addresses, each i64[shards];
+             dtypes, ndims, addresses and formats, each i64[shards];
              shapes, offsets, sizes and strides, each i64[width][shards]
 """
 
@@ -19,6 +19,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from weightsync import fp8
 from weightsync._native.copies import DTYPES, ITEMSIZES, MAX_DIMS
 from weightsync.errors import PlanError, WeightSyncError
 
@@ -33,7 +34,7 @@ MAX_BUFFER_BYTES = 2**48
 
 _MAGIC, _FORMAT = b"WSMF", 1
 _HEADER = struct.Struct("<4sHHIIq")
-_VECTORS = ("dtypes", "ndims", "addresses")
+_VECTORS = ("dtypes", "ndims", "addresses", "formats")
 _PADDING = {"shapes": 1, "offsets": 0, "sizes": 1, "strides": 0}
 
 
@@ -47,6 +48,7 @@ class Entry(NamedTuple):
     size: Sequence[int]
     address: int
     strides: Sequence[int]
+    format: int = 0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +57,7 @@ class Manifest:
 
     Every array has a row for each shard. `shapes`, `offsets`, `sizes` and `strides` have a column for each dim of the
     shard that has the most. Columns past a shard's own dims hold an extent of 1, an offset of 0 and a stride of 0.
+    `formats` has the `fp8.Format.code` of each quantised shard, and 0 for the others.
     """
 
     names: tuple[str, ...]
@@ -65,6 +68,7 @@ class Manifest:
     sizes: Ints
     addresses: Ints
     strides: Ints
+    formats: Ints
     nbytes: int
 
     def __post_init__(self) -> None:
@@ -95,6 +99,7 @@ class Manifest:
             addresses=np.array([entry.address for entry in entries], np.int64),
             # A stride that is never taken must not tell two equal manifests apart.
             strides=table([entry.strides for entry in entries], 0) * (sizes > 1),
+            formats=np.array([entry.format for entry in entries], np.int64),
             nbytes=nbytes,
         )
 
@@ -150,7 +155,7 @@ class Manifest:
 
     def same_boxes(self, other: "Manifest") -> bool:
         """Whether only addresses and strides differ. They play no part in deciding who writes what."""
-        fields = ("dtypes", "ndims", "shapes", "offsets", "sizes", "ties")
+        fields = ("dtypes", "ndims", "shapes", "offsets", "sizes", "formats", "ties")
         return self.names == other.names and all(np.array_equal(getattr(self, f), getattr(other, f)) for f in fields)
 
     def encode(self) -> bytes:
@@ -179,10 +184,10 @@ class Manifest:
         if rest or len(names) != count:
             raise _malformed(f"it does not have one name for each of its {count} shards")
         table = np.frombuffer(body, "<i8", offset=names_bytes).reshape(columns, count)
-        dtypes, ndims, addresses = table[: len(_VECTORS)]
+        dtypes, ndims, addresses, formats = table[: len(_VECTORS)]
         shapes, offsets, sizes, strides = (part.T for part in np.split(table[len(_VECTORS) :], len(_PADDING)))
         try:
-            return cls(tuple(names), dtypes, ndims, shapes, offsets, sizes, addresses, strides, nbytes)
+            return cls(tuple(names), dtypes, ndims, shapes, offsets, sizes, addresses, strides, formats, nbytes)
         except PlanError as error:
             raise _malformed(error.faults[0]) from None
 
@@ -216,6 +221,8 @@ class Manifest:
 
         require((self.dtypes >= 0) & (self.dtypes < len(DTYPES)), "unknown dtype")
         require((self.ndims >= 0) & (self.ndims <= MAX_DIMS), f"a tensor may have 0 to {MAX_DIMS} dims; reshape it")
+        is_fp8 = (self.dtypes == fp8.DTYPE) & (self.ndims > 1) & fp8.are_codes(self.formats)
+        require((self.formats == 0) | is_fp8, "it cannot be quantised as it claims")
         used = np.arange(self.width) < self.ndims[:, None]
         for field, fill in _PADDING.items():
             array = getattr(self, field)

@@ -38,6 +38,9 @@ class Writer:
     def moved(self, replica):
         return self._writes[replica].moved if replica in self._writes else 0
 
+    def hindrance(self, replica):
+        return None
+
     def abort(self, replica):
         if write := self._writes.pop(replica, None):
             write.is_aborted = True

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import ParamSpec, TypeVar
 
-from weightsync import claims
 from weightsync.channel import arguments
 from weightsync.channel.descriptors import LINKS_PER_CONTACT, WaryNode, require_links
 from weightsync.channel.directory import Directory, Member
@@ -32,6 +31,7 @@ UPKEEP_S = 1.0
 # How long `close` waits for its last messages, and for the store.
 FAREWELL_S = 2.0
 MAX_UNSENT_MESSAGES = 1024
+PREFIX_BYTES = 5
 
 
 class Station:
@@ -53,7 +53,7 @@ class Station:
         self.directory = Directory(open_store(store, timeout_s), channel)
         self.lock = threading.RLock()
         self.closed = False
-        self.on_claims: Callable[[bytes], None] | None = None
+        self._listeners: dict[bytes, Callable[[bytes], None]] = {}
         self._changed = threading.Condition(self.lock)
         self._lines: dict[int, _Line] = {}
         self._deferred: deque[Callable[[], None]] = deque()
@@ -89,6 +89,11 @@ class Station:
     def keep_up(self, upkeep: Callable[[], None], is_urgent: Callable[[], bool] = bool) -> None:
         """Calls `upkeep` on the store's thread now, then every second, or at every tick while it is urgent."""
         self._upkeep, self._is_urgent = upkeep, is_urgent
+
+    def listen(self, prefix: bytes, listener: Callable[[bytes], None]) -> None:
+        """Takes the messages that start so, which are not the protocol's. The listener is called without the lock."""
+        assert len(prefix) == PREFIX_BYTES
+        self._listeners[prefix] = listener
 
     # ---- Inputs ----
 
@@ -151,8 +156,8 @@ class Station:
         self._changed.notify_all()
 
     def _on_message(self, data: bytes) -> None:
-        if self.on_claims and data.startswith(claims.PREFIX):
-            self.on_claims(data)
+        if listener := self._listeners.get(data[:PREFIX_BYTES]):
+            listener(data)
             return
         try:
             envelope = decode(data)

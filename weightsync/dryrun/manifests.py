@@ -81,6 +81,7 @@ class _Cutter:
             sizes=sizes,
             addresses=bases[owners] + row_sums((starts - lows[owners]) * steps[owners]),
             strides=in_shard_dims(steps[owners]) * (sizes > 1),
+            formats=np.zeros_like(rows),
             nbytes=int(spans.sum()),
         )
 

@@ -6,6 +6,7 @@ of addresses, are its *route*.
 """
 
 from weightsync.plan.proof import prove
+from weightsync.plan.quantised import serving
 from weightsync.plan.readings import read_held, read_landed
 from weightsync.plan.routes import Traffic, count_writes, lands_contiguously, route, traffic
 from weightsync.plan.sources import Sources
@@ -19,5 +20,6 @@ __all__ = [
     "read_held",
     "read_landed",
     "route",
+    "serving",
     "traffic",
 ]

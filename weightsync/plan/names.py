@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.manifest import Ints
 
 # A few missing names are each compared with many candidates, and many with a few, so that the cost is bounded.
@@ -12,14 +13,16 @@ _COMPARISONS = 100_000
 _END_BYTES = 128  # How much of each end of a name is compared.
 _NEAR = 0.6  # The least fraction of their characters that near misses have in common.
 
-_REMEDY = "rename it in `weightsync.shards(...)`, or, if it is never trained, list it in the Receiver's `frozen=`"
+_REMEDY = "give the Sender a `rename=`, or, if it is never trained, list it in the Receiver's `frozen=`"
+_SCALE_REMEDY = "the trainers make scales only for a Shard with `quant=BlockFP8(...)`, from weights in 16 or 32 bits"
 
 
 def explain_missing(missing: Sequence[str], offered: Sequence[str]) -> list[str]:
     """A fault for each missing name, which points to the nearest of those offered."""
     nearest = _nearest(missing, offered) if missing and offered else [None] * len(missing)
     return [
-        f"{name}: no trainer has this name{_hint(name, near)}; {_REMEDY}"
+        f"{name}: no trainer has this name{_hint(name, near)}; "
+        + (_SCALE_REMEDY if name.endswith(SCALE_SUFFIX) else _REMEDY)
         for name, near in zip(missing, nearest, strict=True)
     ]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from weightsync import fp8
 from weightsync._native.copies import CASTABLE, DTYPES
 from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest
@@ -63,7 +64,9 @@ class _Faults:
         self._check_ties(rank, wanted, demand)
         held = self._sources.team_sizes[pieces.cells] > 0
         self._check_holes(rank, wanted, pieces[~held])
-        self._check_casts(wanted, pieces.shards[held], pieces.cells[held])
+        holders = self._sources.holder(pieces.cells[held], 0)
+        self._check_casts(wanted, pieces.shards[held], holders)
+        self._check_formats(wanted, pieces.shards[held], holders)
 
     def messages(self) -> list[str]:
         names = self._sources.names
@@ -150,14 +153,37 @@ class _Faults:
                     "a Sender, and the `offset` of each Shard"
                 )
 
-    def _check_casts(self, wanted: Manifest, rows: Ints, cells: Ints) -> None:
-        theirs, ours = self._sources.views.dtypes[self._sources.holder(cells, 0)], wanted.dtypes[rows]
+    def _check_casts(self, wanted: Manifest, rows: Ints, holders: Ints) -> None:
+        theirs, ours = self._sources.views.dtypes[holders], wanted.dtypes[rows]
         refused = np.flatnonzero(~CASTABLE[theirs, ours])
         for key, index in self._new("cast", wanted.names, rows[refused]):
             self._found[key] = (
                 f"the trainers' {DTYPES[theirs[refused[index]]]} cannot be cast to the rollout's "
                 f"{DTYPES[ours[refused[index]]]}; give both sides the same dtype"
             )
+
+    def _check_formats(self, wanted: Manifest, rows: Ints, holders: Ints) -> None:
+        """FP8 values mean nothing without their scales, so no cast may part them."""
+        dtypes, theirs, ours = self._sources.views.dtypes[holders], self._sources.formats[holders], wanted.formats[rows]
+        refused = np.flatnonzero((ours > 0) & (dtypes != fp8.DTYPE))
+        for key, index in self._new("format", wanted.names, rows[refused]):
+            self._found[key] = (
+                f"the rollout wants block FP8, which cannot be made of the trainers' {DTYPES[dtypes[refused[index]]]}; "
+                f"keep it there in float32, bfloat16 or float16, and with no {key[0]}{fp8.SCALE_SUFFIX}"
+            )
+        refused = np.flatnonzero((ours > 0) & (theirs > 0) & ~fp8.can_serve(theirs, ours))
+        for key, index in self._new("format", wanted.names, rows[refused]):
+            held, asked = (fp8.Format.decode(int(codes[refused[index]])) for codes in (theirs, ours))
+            self._found[key] = (
+                f"it is quantised in {held} for this replica, but a rank wants {asked}; give all the same BlockFP8"
+            )
+        widened = rows[(dtypes == fp8.DTYPE) & (wanted.dtypes[rows] != fp8.DTYPE)]
+        for key, _ in self._new("format", wanted.names, widened):
+            if self._sources.find([key[0] + fp8.SCALE_SUFFIX])[0] >= 0:
+                self._found[key] = (
+                    "it is block FP8 on the trainers, or on another rank of this replica, and a cast would lose its "
+                    "scales; give the rollout's Shard float8_e4m3fn and a BlockFP8, or dequantise it on the trainers"
+                )
 
 
 def _shape(manifest: Manifest, row: int) -> list[int]:

@@ -35,6 +35,7 @@ class Sources:
         self.tensors = np.concatenate([numbered[manifest.names] for manifest in manifests])
         self.ranks = np.repeat(np.arange(self.world_size), [len(manifest) for manifest in manifests])
         self.views = Views.join(*(Views.of(manifest, self.width) for manifest in manifests))
+        self.formats = np.concatenate([manifest.formats for manifest in manifests])
         self._rank_starts = self.ranks.searchsorted(np.arange(self.world_size + 1))
         self._sizes = np.concatenate([widen(manifest.sizes, self.width, 1) for manifest in manifests])
         ndims = np.concatenate([manifest.ndims for manifest in manifests])
@@ -45,9 +46,9 @@ class Sources:
         self.ndims, self.shapes = ndims[self.first_shards], shapes[self.first_shards]
         agrees = self.has_shape(self.tensors, ndims, shapes)
         self.dissenters = np.flatnonzero(~agrees)
-        self._usable = agrees & np.concatenate([manifest.occupied for manifest in manifests])
+        self.usable = agrees & np.concatenate([manifest.occupied for manifest in manifests])
 
-        self.partition, claims = Partition.of(self.shapes, self._boxes(np.flatnonzero(self._usable)))
+        self.partition, claims = Partition.of(self.shapes, self.boxes(np.flatnonzero(self.usable)))
         self._index_holders(claims[np.argsort(claims.cells, kind="stable")])
 
     def find(self, names: Sequence[str]) -> Ints:
@@ -67,14 +68,14 @@ class Sources:
         """The shard in which a member of each cell's team, counted from 0 by rising rank, holds the cell."""
         return self._holders[self._holder_starts[cells] + member]
 
-    def holder_on(self, rank: int, cells: Ints) -> Ints:
+    def holder_on(self, rank: Ints | int, cells: Ints) -> Ints:
         """The shard in which `rank` holds each of these cells."""
         return self._holders[self._holder_keys.searchsorted(cells * self.world_size + rank)]
 
     def pieces_held(self, rank: int, boxes: Boxes) -> Boxes:
         """Those of `partition.split(boxes)` that `rank` holds, without finding the others."""
         shards = np.arange(self._rank_starts[rank], self._rank_starts[rank + 1])
-        own = self._boxes(shards[self._usable[shards]])
+        own = self.boxes(shards[self.usable[shards]])
         starts, stops = self.shapes.copy(), np.zeros_like(self.shapes)
         np.minimum.at(starts, own.cells, own.offsets)
         np.maximum.at(stops, own.cells, own.offsets + own.sizes)
@@ -82,8 +83,11 @@ class Sources:
         sizes = np.minimum(boxes.offsets + boxes.sizes, stops[boxes.cells]) - offsets
         near = Boxes(boxes.shards, boxes.cells, offsets, sizes)[(sizes > 0).all(axis=1)]
         pieces = self.partition.split(near)
-        keys = pieces.cells * self.world_size + rank
-        return pieces[self._holder_keys.searchsorted(keys, "right") > self._holder_keys.searchsorted(keys)]
+        return pieces[self.holds(rank, pieces.cells)]
+
+    def holds(self, rank: Ints | int, cells: Ints) -> Mask:
+        keys = cells * self.world_size + rank
+        return self._holder_keys.searchsorted(keys, "right") > self._holder_keys.searchsorted(keys)
 
     @cached_property
     def families(self) -> Ints:
@@ -106,7 +110,7 @@ class Sources:
             parents = parents[parents]
         return parents
 
-    def _boxes(self, shards: Ints) -> Boxes:
+    def boxes(self, shards: Ints) -> Boxes:
         offsets, sizes = self.views.offsets.take(shards, axis=0), self._sizes.take(shards, axis=0)
         return Boxes(shards, self.tensors[shards], offsets, sizes)
 

@@ -24,6 +24,9 @@ class Writer(Protocol):
     def moved(self, replica: int) -> int | None:
         """A number that grows while the write makes progress, or None while it is being planned."""
 
+    def hindrance(self, replica: int) -> str | None:
+        """What a write that stands still is waiting for, if that is not the replica."""
+
     def abort(self, replica: int) -> None:
         """Closes the links, but keeps the plan. A write stops at once, and reads no more of the weights."""
 
@@ -95,7 +98,8 @@ class TrainerRank:
             if moved is None or moved != writing.moved:
                 writing.moved, writing.moved_at = moved, self._node.now
             elif self._node.now - writing.moved_at >= writing.patience_s:
-                self._end(replica, Failure("SyncTimeout", f"no byte has moved for {writing.patience_s:g} s"))
+                cause = self._writer.hindrance(replica) or "no byte has moved"
+                self._end(replica, Failure("SyncTimeout", f"{cause} for {writing.patience_s:g} s"))
 
         ended = self._ended.items() if self._waiting else ()
         yield (

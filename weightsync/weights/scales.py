@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,7 +20,8 @@ def attach(shards: list[Shard], weights: object) -> list[Shard]:
     scales = _by_name([shard for shard in shards if shard.name.endswith(SCALE_SUFFIX)])
     if not scales:
         return shards
-    form, joined = _format(weights), {}
+    form = _format(weights)
+    joined: dict[Shard, Shard | None] = {}
     for name, values in _by_name([shard for shard in shards if shard.name + SCALE_SUFFIX in scales]).items():
         if len(values) == len(scales[name + SCALE_SUFFIX]):
             pairs = [_join(*pair, form) for pair in zip(values, scales[name + SCALE_SUFFIX], strict=True)]
@@ -62,6 +64,6 @@ def _format(weights: object) -> Format:
     """As a transformers config declares it, if there is one."""
     modules = weights.modules() if isinstance(weights, nn.Module) else ()
     declared = (getattr(getattr(module, "config", None), "quantization_config", None) for module in modules)
-    settings = next(filter(None, declared), {})
+    settings: Any = next(filter(None, declared), {})
     settings = settings if isinstance(settings, dict) else vars(settings)
     return Format.of(settings.get("weight_block_size") or BLOCK, settings.get("scale_fmt") == "ue8m0")

@@ -34,7 +34,7 @@ def test_a_missing_name_comes_with_its_near_miss_and_the_remedies():
     assert "(the nearest is layers.12.mlp.weight)" in wrapped
     assert vision.startswith("visual.weight: no trainer has this name; ")
     assert "frozen=" in vision
-    assert "weightsync.shards(...)" in vision
+    assert "rename=" in vision
 
 
 def test_a_name_that_is_already_matched_is_no_near_miss():

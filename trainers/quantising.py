@@ -1,0 +1,147 @@
+"""FP8 in flight: a trainer rank's quantised copy of its own shards, made once for each version."""
+
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import combinations
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from weightsync import plan
+from weightsync._native.blocks import BlockBoxes
+from weightsync.channel.station import Station
+from weightsync.errors import PlanError
+from weightsync.manifest import Ints
+from weightsync.places import Place
+from weightsync.plan.boxes import Boxes
+from weightsync.plan.quantised import SCALE_BYTES, Quantised, Recipe, Trade
+from weightsync.protocol.node import name_ranks
+from weightsync.quantiser import Job, Quantiser
+from weightsync.trainers.exchange import Exchange, Maxima
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.shift import Shift
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Batch:
+    """One version."""
+
+    version: int
+    shift: Shift
+    ready: Future[None] = field(default_factory=Future)
+    awaited: set[int] = field(default_factory=set)
+    """The ranks whose maxima have yet to come."""
+
+
+class Quantising:
+    """Follows one recipe, for all the replicas that ask for it."""
+
+    def __init__(self, station: Station, exchange: Exchange, sources: plan.Sources, rank: int, recipe: Recipe) -> None:
+        """On the planner's thread, like `place`. `sources` are the plain ones."""
+        self._station, self._exchange = station, exchange
+        self._digest = hashlib.sha256(repr(recipe).encode()).digest()[:8]
+        self._own = Quantised.of(sources.manifests[rank], dict(recipe))
+        self._manifest, self._trade = self._own.manifest, Trade.of(sources, rank, self._own)
+        self._quantisers: dict[tuple[Place, int], Quantiser] = {}
+        self._placements: WeakKeyDictionary[Placement, Placement] = WeakKeyDictionary()
+        """For each place where the weights have been read: the same, with the quantised shards."""
+        self._jobs: WeakKeyDictionary[Placement, list[Job]] = WeakKeyDictionary()
+        self._batch: _Batch | None = None
+
+    def place(self, plain: Placement) -> Placement:
+        if plain not in self._placements:
+            self._placements[plain] = self._place(plain)
+        return self._placements[plain]
+
+    def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None]:
+        """Inside `with station:`. It finishes when the quantised shards hold that version."""
+        if not self._batch or self._batch.version != version:
+            batch = self._batch = _Batch(version, shift)
+            jobs = self._jobs[plain]
+            self._then(batch, shift.submit(partial(self._measure, jobs)), partial(self._trade_maxima, jobs))
+        return self._batch.ready
+
+    @property
+    def hindrance(self) -> str | None:
+        """Whom this rank is waiting for."""
+        late = self._batch.awaited if self._batch and not self._batch.shift.has_ended else ()
+        return f"no FP8 maxima have come from trainer {name_ranks(sorted(late))}" if late else None
+
+    def _measure(self, jobs: list[Job]) -> Maxima:
+        maxima = np.zeros(self._own.num_blocks, np.uint32)
+        for job in jobs if len(self._trade.edges) else ():
+            np.maximum(maxima, job.measure(), out=maxima)
+        return maxima
+
+    def _trade_maxima(self, jobs: list[Job], batch: _Batch, maxima: Maxima) -> None:
+        topic, receives = (self._digest, batch.version), self._trade.receives
+        heard: list[tuple[Ints, Maxima]] = []
+
+        def quantise() -> None:
+            for entries, values in heard:
+                np.maximum.at(maxima, entries, values)
+            for job in jobs:
+                job.quantise(maxima)
+
+        def listen(is_first: bool = False) -> None:
+            if not batch.awaited and not is_first:
+                return
+            for rank in list(batch.awaited):
+                if (values := self._exchange.heard(topic, rank, len(receives[rank]))) is not None:
+                    heard.append((receives[rank], values))
+                    batch.awaited.remove(rank)
+            if not batch.awaited:
+                self._then(batch, batch.shift.submit(quantise), lambda batch, _: batch.ready.set_result(None))
+
+        batch.awaited = set(receives)
+        self._exchange.tell(topic, {rank: maxima[entries] for rank, entries in self._trade.sends.items()}, listen)
+        listen(is_first=True)
+
+    def _then(self, batch: _Batch, future: Future[T], step: Callable[[_Batch, T], None]) -> None:
+        def go_on(_: object) -> None:
+            try:
+                step(batch, future.result())
+            except Exception as error:
+                batch.ready.set_exception(error)
+
+        self._station.when_done(future, go_on)
+
+    def _place(self, plain: Placement) -> Placement:
+        """Each shard is quantised on the device where it lies."""
+        own, placement = self._own, plain
+        reusable, self._quantisers, self._jobs[plain] = self._quantisers, {}, []
+        for place, shards in self._homes(plain).items():
+            lengths, starts = own.value_bytes[shards], np.zeros(len(own.rows), np.int64)
+            starts[shards] = own.table_bytes + np.cumsum(lengths) - lengths
+            key = place, own.table_bytes + int(lengths.sum())
+            quantiser = self._quantisers[key] = reusable.get(key) or Quantiser(place, own.num_blocks, key[1])
+
+            _, edges = self._records(plain, self._trade.edges, shards)
+            owners, boxes = self._records(plain, own.whole(), shards)
+            boxes["dst"] += starts[owners]
+            self._jobs[plain].append(quantiser.prepare(edges, boxes))
+
+            tables = np.unique(own.first_blocks[shards]) * SCALE_BYTES
+            addresses = np.r_[own.start + tables, self._manifest.addresses[own.rows[shards]]]
+            placement = placement.extended(place, addresses, quantiser.pointer + np.r_[tables, starts[shards]])
+        return replace(placement, manifest=self._manifest)
+
+    def _homes(self, plain: Placement) -> dict[Place, Ints]:
+        own, shards = self._own, self._own.whole().shards
+        homes = {place: shards[rows] for place, rows in plain.sort(own.plain.addresses[own.rows[shards]]).items()}
+        for one, other in combinations(homes.values(), 2):
+            for shard in one[np.isin(own.first_blocks[one], own.first_blocks[other])]:
+                name = own.plain.names[own.rows[shard]]
+                raise PlanError(f"{name}: this rank holds it on two devices, and can quantise it only on one; move it")
+        return homes
+
+    def _records(self, plain: Placement, boxes: Boxes, shards: Ints) -> tuple[Ints, BlockBoxes]:
+        owners, records = self._own.planes(boxes[np.isin(boxes.shards, shards)])
+        records["src"] = plain.pointers_to(records["src"])
+        return owners, records
