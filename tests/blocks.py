@@ -55,9 +55,9 @@ def random_weights(rng, shape, dtype):
     return x.to(dtype)
 
 
-def in_any_layout(rng, x):
+def in_any_layout(rng, x, put=torch.clone):
     rows, columns = x.shape
-    empty = lambda *shape: torch.full(shape, torch.nan, dtype=x.dtype)  # noqa: E731
+    empty = lambda *shape: put(torch.full(shape, torch.nan, dtype=x.dtype))  # noqa: E731
     layouts = [
         lambda: empty(rows, columns),
         lambda: empty(rows, columns + 8)[:, :columns],
@@ -79,7 +79,7 @@ class Case:
     memory: np.ndarray
 
 
-def random_case(seed, tensors=3, largest=300, max_blocks=2000):
+def random_case(seed, tensors=3, largest=300, max_blocks=2000, put=torch.clone):
     rng = random.Random(seed)
     sources, edges, boxes, maxima, scales, values = [], [np.zeros(0, BOX)], [], [], [], []
     for _ in range(tensors):
@@ -94,7 +94,7 @@ def random_case(seed, tensors=3, largest=300, max_blocks=2000):
         is_cut, first = len(cuts[0]) + len(cuts[1]) > 4, sum(map(len, scales))
         for top, bottom in zip(cuts[0], cuts[0][1:], strict=False):
             for left, right in zip(cuts[1], cuts[1][1:], strict=False):
-                sources.append(in_any_layout(rng, x[top:bottom, left:right]))
+                sources.append(in_any_layout(rng, x[top:bottom, left:right], put))
                 index = first + top // block[0] * scale.shape[1] + left // block[1]
                 skip = top % block[0], left % block[1]
                 boxes.append(box_of(sources[-1], block, skip=skip, scale=index, scale_stride=scale.shape[1], pow2=pow2))

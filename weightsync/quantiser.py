@@ -1,13 +1,17 @@
 """Quantises boxes to block FP8, on the host or on a GPU, with the same bits on both."""
 
+import os
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from weightsync._native import blocks, kernels
 from weightsync._native.blocks import BlockBoxes
+from weightsync.engine.gpus import Device
 from weightsync.engine.limits import available_memory
+from weightsync.engine.memory import DeviceMapping
 from weightsync.errors import TransportError
 from weightsync.places import Place
 
@@ -18,19 +22,6 @@ ALIGNMENT = 64
 """Of the memory. Values are stored fastest where their rows start at multiples of it."""
 
 
-class Job(Protocol):
-    """Boxes that are ready to run. A call releases the GIL, and returns when any thread or stream can see its result.
-
-    It follows no stream: the caller waits for the work that writes the sources, and keeps them alive.
-    """
-
-    def measure(self) -> Maxima:
-        """The largest magnitude that the edges have in each block, and 0 where they have none."""
-
-    def quantise(self, maxima: Maxima) -> None:
-        """Stores each box's values, and the scales of its blocks, from the larger of `maxima` and the box's own."""
-
-
 class Quantiser:
     """Owns `nbytes` at `pointer`: a float32 scale for each block, and then room for values."""
 
@@ -38,40 +29,92 @@ class Quantiser:
         if not 0 <= 4 * num_blocks <= nbytes:
             raise ValueError(f"{nbytes} bytes cannot hold the scales of {num_blocks} blocks")
         self.place, self.num_blocks, self.nbytes = place, num_blocks, nbytes
-        if place:
-            raise TransportError("FP8 weights cannot be made on a GPU; keep the trainer's weights on the CPU")
-        self._memory = _host_memory(nbytes)
-        self.pointer: int = self._memory.ctypes.data
+        self._memory = _device_memory(place, nbytes) if place else _host_memory(nbytes)
+        self.pointer: int = (
+            self._memory.pointer if isinstance(self._memory, DeviceMapping) else self._memory.ctypes.data
+        )
 
-    def prepare(self, edges: BlockBoxes, boxes: BlockBoxes) -> Job:
+    @property
+    def tensor(self) -> torch.Tensor:
+        """Its bytes. The tensor keeps them alive."""
+        if isinstance(self._memory, DeviceMapping):
+            return self._memory.device.wrap(self.pointer, self._memory.nbytes, self._memory)[: self.nbytes]
+        return torch.from_numpy(self._memory)
+
+    def prepare(self, edges: BlockBoxes, boxes: BlockBoxes) -> "Job":
         """`edges` are measured and `boxes` quantised. Boxes that share a block must get its maximum from `maxima`."""
         edges, boxes = blocks.checked(edges, self.num_blocks, None), blocks.checked(boxes, self.num_blocks, self.nbytes)
-        return _HostJob(self, edges, boxes)
+        runner: _Kernels
+        if isinstance(self._memory, DeviceMapping):
+            from weightsync.engine.device.block_job import DeviceKernels
+
+            runner = DeviceKernels(self._memory, self.num_blocks, edges, boxes)
+        else:
+            runner = _HostKernels(self._memory, edges, boxes)
+        return Job(runner, self.num_blocks, bool(len(edges)), bool(len(boxes)))
 
 
-class _HostJob:
-    def __init__(self, quantiser: Quantiser, edges: BlockBoxes, boxes: BlockBoxes) -> None:
-        self._quantiser, self._edges, self._boxes = quantiser, edges, boxes
+class Job:
+    """Boxes that are ready to run. A call releases the GIL, and returns when any thread or stream can see its result.
+
+    It follows no stream: the caller waits for the work that writes the sources, and keeps them alive.
+    """
+
+    def __init__(self, runner: "_Kernels", num_blocks: int, has_edges: bool, has_boxes: bool) -> None:
+        self._runner, self._num_blocks, self._has_edges, self._has_boxes = runner, num_blocks, has_edges, has_boxes
 
     def measure(self) -> Maxima:
-        maxima = np.zeros(self._quantiser.num_blocks, np.uint32)
-        kernels.measure(self._edges, maxima)
+        """The largest magnitude that the edges have in each block, and 0 where they have none."""
+        maxima = np.zeros(self._num_blocks, np.uint32)
+        if self._has_edges:
+            self._runner.measure(maxima)
         return maxima
 
     def quantise(self, maxima: Maxima) -> None:
-        num_blocks = self._quantiser.num_blocks
-        if maxima.dtype != np.uint32 or maxima.shape != (num_blocks,):
-            raise ValueError(f"expected {num_blocks} maxima of uint32, got {maxima.shape} of {maxima.dtype}")
-        kernels.quantise(self._boxes, np.require(maxima, requirements="CA"), self._quantiser.pointer)
+        """Stores each box's values, and the scales of its blocks, from the larger of `maxima` and the box's own."""
+        if maxima.dtype != np.uint32 or maxima.shape != (self._num_blocks,):
+            raise ValueError(f"expected {self._num_blocks} maxima of uint32, got {maxima.shape} of {maxima.dtype}")
+        if self._has_boxes:
+            self._runner.quantise(np.require(maxima, requirements="CA"))
+
+
+class _Kernels(Protocol):
+    def measure(self, maxima: Maxima) -> None: ...
+    def quantise(self, maxima: Maxima) -> None: ...
+
+
+class _HostKernels:
+    def __init__(self, memory: NDArray[np.uint8], edges: BlockBoxes, boxes: BlockBoxes) -> None:
+        self._memory, self._edges, self._boxes = memory, edges, boxes
+
+    def measure(self, maxima: Maxima) -> None:
+        kernels.measure(self._edges, maxima)
+
+    def quantise(self, maxima: Maxima) -> None:
+        kernels.quantise(self._boxes, maxima, self._memory.ctypes.data)
 
 
 def _host_memory(nbytes: int) -> NDArray[np.uint8]:
     # The kernel answers a request that is too large with the OOM killer, not with an error.
     available_bytes, limit = available_memory()
     if nbytes > available_bytes:
-        raise TransportError(
-            f"cannot get {nbytes / 2**20:,.0f} MiB for the FP8 copy of this rank's weights: {limit} leaves "
-            f"{max(available_bytes, 0) / 2**20:,.0f} MiB. Raise that limit, or train on more ranks"
-        )
+        raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
     memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
+
+
+def _device_memory(device: Device, nbytes: int) -> DeviceMapping:
+    nbytes = max(nbytes, 1)
+    try:
+        fd, pointer = device.allocate(nbytes)
+    except TransportError as error:
+        raise _shortage(nbytes, f"on GPU {device.pci_address}, {error}") from None
+    os.close(fd)
+    return DeviceMapping(device, pointer, nbytes)
+
+
+def _shortage(nbytes: int, cause: str) -> TransportError:
+    return TransportError(
+        f"cannot get {nbytes / 2**20:,.0f} MiB for the FP8 copy of this rank's weights: {cause}. "
+        "Leave that much free, or train on more ranks"
+    )

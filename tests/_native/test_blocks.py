@@ -1,6 +1,5 @@
 """The block-FP8 kernels against torch, under every instruction set."""
 
-import ctypes
 import os
 from functools import cache
 
@@ -20,17 +19,13 @@ MANTISSAS = int(os.environ.get("WEIGHTSYNC_TEST_MANTISSAS", 2**13))
 cached_case = cache(random_case)
 
 
-def memory_of(quantiser):
-    return np.ctypeslib.as_array((ctypes.c_uint8 * quantiser.nbytes).from_address(quantiser.pointer))
-
-
 def check(x, block, pow2=False, amax=None, source=None):
     values, scale = quantised(x, block, pow2, amax)
     start = -(-scale.nbytes // 64) * 64
     quantiser = Quantiser(None, scale.numel(), start + x.numel())
     job = quantiser.prepare(NO_BOXES, box_of(x, block, dst=start, pow2=pow2, **source or {}))
     job.quantise(job.measure() if amax is None else amax.numpy().ravel().view(np.uint32))
-    memory = memory_of(quantiser)
+    memory = quantiser.tensor.numpy()
     assert np.array_equal(memory[: scale.nbytes], scale.numpy().ravel().view(np.uint8))
     assert np.array_equal(memory[start:], values.view(torch.uint8).numpy().ravel())
 
@@ -39,12 +34,12 @@ def test_random_boxes_equal_torch(instruction_set):
     for seed in range(60):
         case = cached_case(seed)
         quantiser = Quantiser(None, len(case.maxima), len(case.memory))
-        memory_of(quantiser)[:] = SENTINEL
+        quantiser.tensor.numpy()[:] = SENTINEL
         job = quantiser.prepare(case.edges, case.boxes)
         maxima = job.measure()
         assert np.array_equal(one_nan(maxima), one_nan(case.maxima)), seed
         job.quantise(maxima)
-        assert np.array_equal(memory_of(quantiser), case.memory), seed
+        assert np.array_equal(quantiser.tensor.numpy(), case.memory), seed
 
 
 @pytest.mark.parametrize("pow2", [False, True])
@@ -86,7 +81,7 @@ def test_a_process_that_flushes_subnormals_gets_the_same_bits(instruction_set):
         quantiser.prepare(NO_BOXES, box_of(x, dst=64)).quantise(np.zeros(1, np.uint32))
     finally:
         torch.set_flush_denormal(False)
-    assert np.array_equal(memory_of(quantiser)[64:], quantised(x)[0].view(torch.uint8).numpy().ravel())
+    assert np.array_equal(quantiser.tensor.numpy()[64:], quantised(x)[0].view(torch.uint8).numpy().ravel())
 
 
 def test_a_source_needs_no_alignment(instruction_set):

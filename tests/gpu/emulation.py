@@ -12,6 +12,7 @@ import os
 import threading
 from collections import Counter, deque
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint64, c_void_p
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,16 +27,19 @@ _lock = threading.RLock()  # The interpreter patches Triton while it runs.
 
 
 @functools.cache
-def interpreted_kernel():
+def interpreted(name):
     """A copy of the module as under TRITON_INTERPRET=1. The variable itself would also bind a real GPU's tests."""
-    from triton import knobs
+    from triton import JITFunction, knobs
 
-    spec = importlib.util.find_spec("weightsync.engine.device.kernel")
+    spec = importlib.util.find_spec(f"weightsync.engine.device.{name}")
     module = importlib.util.module_from_spec(spec)
     with knobs.runtime.scope():
         knobs.runtime.interpret = True
         spec.loader.exec_module(module)
-    return module.move
+    for key, value in vars(module).items():
+        if isinstance(value, JITFunction):
+            setattr(module, key, getattr(interpreted("kernel"), key))
+    return module
 
 
 class Stream:
@@ -67,11 +71,33 @@ class Event:
         self.stream, self.position, self.was_asked = stream, stream.position, False
 
 
+class BlockStream:
+    """Stands in for `block_stream.BlockStream`."""
+
+    def __init__(self, device):
+        self.stream, self._device = Stream(), device
+
+    def launch(self, words, programs, arguments, constants):
+        import triton.language as tl
+
+        def largest(block):  # `tl.max` itself was defined for the compiler.
+            return tl.reduce(block, None, tl.standard._elementwise_max)
+
+        def run():
+            with np.errstate(all="ignore"), mock.patch.object(tl, "max", largest):
+                interpreted("block_kernel").quantise[(programs,)](words, *arguments, **constants)
+
+        if programs:
+            self._device.calls["quantise"] += 1
+            self.stream.put(run, arguments[-1])
+
+
 class EmulatedDevice:
     pci_address = "0000:ff:1f.0"
 
     def __init__(self):
         self.stream, self.current = Stream(), Stream()
+        self.blocks = BlockStream(self)
         self.driver = Driver()
         self.calls = Counter()
         self.mappings = {}
@@ -103,7 +129,7 @@ class EmulatedDevice:
     def launch(self, stream, words, tiles, arguments, constants):
         def run():
             with np.errstate(all="ignore"):
-                interpreted_kernel()[(tiles,)](words, *arguments, **constants)
+                interpreted("kernel").move[(tiles,)](words, *arguments, **constants)
 
         if arguments[2]:  # Otherwise it only has the kernel compiled.
             self.calls["launch"] += 1
@@ -131,7 +157,7 @@ class EmulatedDevice:
 
     def unmap(self, pointer, nbytes):
         with _lock:
-            for stream in (self.stream, self.current, self.driver.stream):
+            for stream in (self.stream, self.current, self.blocks.stream, self.driver.stream):
                 if any(0 <= at - pointer < nbytes for _, addresses in stream.work for at in addresses):
                     self.faults.append("memory was unmapped under a kernel")
                     stream.work.clear()

@@ -21,7 +21,10 @@ class Emulated:
 
     @contextmanager
     def installed(self):
-        with mock.patch.object(gpus, "holding", emulation.holding):
+        with (
+            mock.patch.object(gpus, "holding", emulation.holding),
+            mock.patch("weightsync.engine.device.block_stream.of", lambda device: device.blocks),
+        ):
             yield self
         assert not self.device.faults
 

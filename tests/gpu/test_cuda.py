@@ -65,7 +65,7 @@ def test_the_driver_gets_the_arguments_that_its_header_asks_for(tmp_path):
 
 def drive(stub):
     """In a process whose driver is the stub. Of torch's CUDA side, only streams and pinned memory are needed."""
-    from weightsync.engine.device import cuda
+    from weightsync.engine.device import block_kernel, block_stream, cuda
 
     def stream(handle, _device=None):
         return SimpleNamespace(cuda_stream=handle, record_event=lambda: SimpleNamespace(query=lambda: True))
@@ -84,6 +84,10 @@ def drive(stub):
     no_headers = mock.patch.object(cuda.kernel.move, "run", side_effect=subprocess.CalledProcessError(1, "gcc"))
     with no_headers, pytest.raises(TransportError, match=r"gcc.*Python's headers"):
         device.launch(device.stream, None, 1, (), {})
+    no_headers = mock.patch.object(block_kernel.quantise, "run", side_effect=subprocess.CalledProcessError(1, "gcc"))
+    with no_headers, pytest.raises(TransportError, match=r"gcc.*Python's headers"):
+        block_stream.of(device).launch(None, 1, (), {"ROWS": 1, "COLUMNS": 1, "IN_VECTORS": 0})
+    assert block_stream.of(device).stream is not device.stream
 
     descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     drive_memory(device, stub)

@@ -122,6 +122,33 @@ def engine(
         _print_engine(report, markdown)
 
 
+@bench.command()
+def fp8(
+    rows: Annotated[int, typer.Option(min=128, help="Of the weight, which should be well above the cache.")] = 18432,
+    columns: Annotated[int, typer.Option(min=128)] = 7168,
+    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after one to warm up.")] = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time quantising one weight to block FP8 on one core, beside the same in torch ops, and check every bit."""
+    if rows % 128 or columns % 128:
+        raise UsageError(f"--rows and --columns: {rows} by {columns} is not whole blocks; give multiples of 128")
+
+    from weightsync.bench.fp8 import run
+
+    report = run(rows, columns, rounds)
+    if as_json:
+        print_json(report.as_json())
+        return
+    tables = [[[f"From {dtype}", "best ms", "median ms", "over torch"]] for dtype in report.timings]
+    for table, (dtype, timings) in zip(tables, report.timings.items(), strict=True):
+        for method, timing in timings.items():
+            times = (f"{1e3 * seconds:,.1f}" for seconds in (timing.best_seconds, timing.median_seconds))
+            table.append([method, *times, f"{report.over_torch(dtype, method):.2f}"])
+    _print(
+        f"A weight of {rows:,} by {columns:,} to block FP8 on one core, checked bit for bit", tables, report.targets, {}
+    )
+
+
 def _choose(flag: str, text: str, known: Collection[str]) -> list[str]:
     given = {name.strip() for name in text.lower().split(",")}
     if unknown := sorted(given - {"all", *known}):
