@@ -28,7 +28,7 @@ def check(gpu, x, block, pow2=False):
 
 def test_random_boxes_equal_torch(gpu):
     kinds = set()
-    for seed in range(3 if isinstance(gpu, Emulated) else 20):
+    for seed in range(6 if isinstance(gpu, Emulated) else 20):
         case = random_case(seed, largest=160, max_blocks=4, put=gpu.put)
         quantiser = Quantiser(gpu.device, len(case.maxima), len(case.memory))
         memory = quantiser.tensor.fill_(SENTINEL)
@@ -66,7 +66,8 @@ def test_a_job_runs_again_and_waits_for_no_other_stream(gpu):
         x.copy_(weights)
         gpu.finish()
         with gpu.held():
-            assert (maxima := job.measure()).view(np.float32).tolist() == [largest]
+            maxima = job.measure()
+            assert maxima.view(np.float32).tolist() == [largest]
             job.quantise(maxima)
             assert torch.equal(gpu.peek(memory)[16:], quantised(weights)[0].view(torch.uint8).flatten())
 
