@@ -4,6 +4,7 @@
 #   make test     run the tests;       ARGS='-k planner' goes to pytest
 #   make test-rdma  run the tests of verbs, on this machine's NICs or else on Soft-RoCE in QEMU;  ARGS goes to pytest
 #   make test-gpu   run the tests that need a GPU
+#   make test-vllm VLLM=DIR  run the tests against the vLLM in the virtual environment DIR;  ARGS goes to pytest
 #   make bench    run the benchmark;   ARGS='--size-mib 256' goes to `weightsync bench sync`
 #   make bench-engine  run the engine's benchmark;  ARGS='--rails 1,2,4' goes to `weightsync bench engine`
 #   make simulate run the protocol under 100,000 seeds of faults;  ARGS='--seed 7' replays one
@@ -16,7 +17,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-rdma test-gpu bench bench-engine simulate chaos soak sanitize lint libfabric libibverbs clean FORCE
+.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak sanitize lint libfabric libibverbs clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -35,6 +36,13 @@ test-rdma: libfabric libibverbs .venv/dev.done build/native.done
 test-gpu: .venv/dev.done build/native.done
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch sees no GPU")'
 	$(BIN)/python -m pytest -m gpu tests/gpu tests/weightsync/bench $(ARGS)
+
+# SmolLM2 is fetched first, since nothing can be reached from the tests.
+test-vllm: libfabric build/headers.sum
+	@[ -x "$(VLLM)/bin/python" ] || { echo "error: set VLLM to a virtual environment that has vLLM" >&2; exit 1; }
+	scripts/overlay-venv $(VLLM)/bin/python build/vllm
+	-build/vllm/bin/python -m tests.vllm.download
+	scripts/isolate build/vllm/bin/python -m pytest --confcutdir=tests/vllm tests/vllm $(ARGS)
 
 bench: libfabric .venv/job.done .venv/nixl.done build/native.done
 	scripts/isolate $(BIN)/weightsync bench sync $(ARGS)

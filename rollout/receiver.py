@@ -53,7 +53,7 @@ class Receiver:
     ) -> None:
         rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
         self._weights, self._watch = weights, Watch(weights)
-        self._frozen = _globs(frozen)
+        self._frozen = as_globs(frozen)
         shards = self._shards()
         if world_size == 1 and not shards:
             raise PlanError("there is nothing to receive: `weights` is empty, or `frozen` matches every name")
@@ -203,7 +203,7 @@ class Receiver:
         return error
 
 
-def _globs(frozen: str | Iterable[str]) -> tuple[str, ...]:
+def as_globs(frozen: str | Iterable[str]) -> tuple[str, ...]:
     globs = tuple(frozen) if isinstance(frozen, Iterable) and not isinstance(frozen, str) else (frozen,)
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f'frozen must be glob patterns of names, such as ["visual.*"], not {frozen!r}')

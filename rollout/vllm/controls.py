@@ -1,0 +1,201 @@
+"""The same few calls, made on an `LLM`, an `AsyncLLM` or a server."""
+
+import asyncio
+import json
+import threading
+import urllib.error
+import urllib.request
+from collections.abc import Coroutine
+from concurrent.futures import Future, wait
+from http.client import HTTPException
+from typing import Any, Protocol
+from urllib.parse import urlencode
+
+from weightsync.errors import UsageError, WeightSyncError
+
+
+class Control(Protocol):
+    """`mode` is one of vLLM's: "keep", "wait" or "abort"."""
+
+    def world_size(self) -> int: ...
+    def join(self, info: dict[str, Any]) -> None: ...
+    def leave(self) -> None: ...
+    def is_sleeping(self) -> bool:
+        """Or paused."""
+
+    def pause(self, mode: str, *, clear_cache: bool) -> None: ...
+    def load(self, info: dict[str, Any]) -> None: ...
+    def label(self, version: str) -> None: ...
+    def resume(self) -> None: ...
+    def wake(self, tags: list[str] | None) -> None: ...
+
+
+class Offline:
+    def __init__(self, llm: Any) -> None:
+        self._llm, self._engine = llm, llm.llm_engine
+
+    def world_size(self) -> int:
+        return _world_size(self._engine.vllm_config)
+
+    def join(self, info: dict[str, Any]) -> None:
+        self._llm.init_weight_transfer_engine({"init_info": info})
+
+    def leave(self) -> None:
+        self._llm.shutdown_weight_transfer_engine()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._engine.is_sleeping())
+
+    def pause(self, mode: str, *, clear_cache: bool) -> None:
+        engine = self._engine
+        if mode == "wait" and hasattr(engine.engine_core, "engine_core"):  # In this process, only the caller steps it.
+            if engine.get_num_unfinished_requests():
+                raise WeightSyncError(
+                    'requests="finish", but this LLM has some that only its caller can finish; '
+                    "call wait_for_completion() before swap()"
+                )
+            mode = "keep"
+        if mode == "abort":  # Or `wait_for_completion` would wait for them.
+            engine.abort_request(list(engine.output_processor.request_states), internal=True)
+        engine.sleep(0, mode)
+        if clear_cache:
+            if not engine.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
+                raise WeightSyncError("it could not reset its prefix cache")
+            engine.reset_encoder_cache()
+
+    def load(self, info: dict[str, Any]) -> None:
+        self._llm.start_weight_update()
+        self._llm.update_weights({"update_info": info})
+        self._llm.finish_weight_update()
+
+    def label(self, version: str) -> None:
+        self._llm.update_weight_version(version)
+
+    def resume(self) -> None:
+        self._llm.wake_up(["scheduling"])
+
+    def wake(self, tags: list[str] | None) -> None:
+        self._llm.wake_up(tags)
+
+
+class Async:
+    """Its calls are made from another thread than the loop's."""
+
+    def __init__(self, engine: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._engine, self._loop = engine, loop
+
+    def world_size(self) -> int:
+        return _world_size(self._engine.vllm_config)
+
+    def join(self, info: dict[str, Any]) -> None:
+        self._run(self._engine.collective_rpc("init_weight_transfer_engine", kwargs={"init_info": info}))
+
+    def leave(self) -> None:
+        self._run(self._engine.shutdown_weight_transfer_engine())
+
+    def is_sleeping(self) -> bool:
+        return bool(self._run(self._engine.is_sleeping()))
+
+    def pause(self, mode: str, *, clear_cache: bool) -> None:
+        self._run(self._engine.pause_generation(mode=mode, clear_cache=clear_cache))
+
+    def load(self, info: dict[str, Any]) -> None:
+        self._run(self._engine.start_weight_update())
+        self._run(self._engine.collective_rpc("update_weights", kwargs={"update_info": info}))
+        self._run(self._engine.finish_weight_update())
+
+    def label(self, version: str) -> None:
+        self._run(self._engine.update_weight_version(version))
+
+    def resume(self) -> None:
+        self._run(self._engine.resume_generation())
+
+    def wake(self, tags: list[str] | None) -> None:
+        self._run(self._engine.wake_up(tags))
+
+    def _run(self, call: Coroutine[Any, Any, Any]) -> Any:
+        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+        while not wait([future], 1.0).done:
+            if self._loop.is_closed():
+                raise WeightSyncError("the engine's event loop has been closed")
+        return future.result()
+
+
+class Server:
+    def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise UsageError(f"a server's address has the form http://127.0.0.1:8000, not {url!r}")
+        self._url, self._timeout_s = url.rstrip("/").removesuffix("/v1"), timeout_s
+        self._headers = {"Content-Type": "application/json"} | (
+            {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        )
+
+    def world_size(self) -> int:
+        return int(self._call("get_world_size")["world_size"])
+
+    def join(self, info: dict[str, Any]) -> None:
+        self._call("init_weight_transfer_engine", {"init_info": info})
+
+    def leave(self) -> None:
+        self._call("shutdown_weight_transfer_engine", {})
+
+    def is_sleeping(self) -> bool:
+        return bool(self._call("is_sleeping")["is_sleeping"])
+
+    def pause(self, mode: str, *, clear_cache: bool) -> None:
+        self._call("pause?" + urlencode({"mode": mode, "clear_cache": clear_cache}), {})
+
+    def load(self, info: dict[str, Any]) -> None:
+        self._call("start_weight_update", {})
+        self._call("update_weights", {"update_info": info})
+        self._call("finish_weight_update", {})
+
+    def label(self, version: str) -> None:
+        self._call("update_weight_version", {"new_version": version})
+
+    def resume(self) -> None:
+        self._call("resume", {})
+
+    def wake(self, tags: list[str] | None) -> None:
+        self._call("wake_up?" + urlencode({"tags": tags or []}, doseq=True), {})
+
+    def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """Draining requests and loading take as long as they take, for as long as the server says that it is well."""
+        answer: Future[Any] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(self._ask(route, body, None))
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="weightsync-http", daemon=True).start()
+        while not wait([answer], self._timeout_s / 2).done:
+            self._ask("health", None, self._timeout_s / 2)
+        return answer.result()
+
+    def _ask(self, route: str, body: dict[str, Any] | None, timeout_s: float | None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self._url}/{route}", data, self._headers)
+        try:
+            with urllib.request.urlopen(request, timeout=timeout_s) as response:
+                return json.loads(response.read() or b"null")
+        except urllib.error.HTTPError as error:
+            cause = _REMEDIES.get(error.code) or error.read(4096).decode(errors="replace")
+            raise WeightSyncError(f"{request.full_url} answered {error.code}: {cause}") from None
+        except (OSError, ValueError, HTTPException) as error:
+            raise WeightSyncError(f"no vLLM server answers at {self._url}: {getattr(error, 'reason', error)}") from None
+
+
+_REMEDIES = {
+    401: "give the server's key in VLLM_API_KEY",
+    404: "start the server with VLLM_SERVER_DEV_MODE=1",
+}
+
+
+def _world_size(config: Any) -> int:
+    transfer, parallel = config.weight_transfer_config, config.parallel_config
+    if not transfer or transfer.backend != "weightsync":
+        raise WeightSyncError('start the engine with weight_transfer_config={"backend": "weightsync"}')
+    is_external = parallel.distributed_executor_backend == "external_launcher"  # Its world includes data parallelism.
+    return int(parallel.world_size if is_external else parallel.world_size_across_dp)

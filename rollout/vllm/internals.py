@@ -1,0 +1,39 @@
+"""The names that weightsync takes from inside vLLM."""
+
+import vllm
+
+from weightsync.errors import WeightSyncError
+
+TESTED_VERSION = "0.35.0"
+
+try:
+    from vllm.distributed import get_world_group
+    from vllm.distributed.weight_transfer.base import ParamMeta, WeightTransferEngine
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+    from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, lifecycle, plan_loads
+    from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded
+    from vllm.model_executor.model_loader.reload.lifecycle import start_reload
+    from vllm.model_executor.utils import storage_view
+except ImportError as error:
+    raise WeightSyncError(
+        f"weightsync cannot work with vLLM {vllm.__version__} ({error}); it is tested with vLLM {TESTED_VERSION}"
+    ) from error
+
+__all__ = [
+    "BaseKVCacheMethod",
+    "ParamMeta",
+    "UnquantizedEmbeddingMethod",
+    "UnquantizedLinearMethod",
+    "WeightTransferEngine",
+    "check_plannable",
+    "finish_reload",
+    "get_world_group",
+    "lifecycle",
+    "loadable_tensors",
+    "mark_loaded",
+    "plan_loads",
+    "start_reload",
+    "storage_view",
+]
