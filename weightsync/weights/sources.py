@@ -3,40 +3,44 @@
 import gc
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from weightsync.errors import PlanError
 from weightsync.shard import Shard, check_tensor
-from weightsync.weights import boxes, checkpoint, dtensor, modules, scales
+from weightsync.weights import boxes, checkpoint, dtensor, megatron, modules, scales
 from weightsync.weights.boxes import Held
 from weightsync.weights.names import plain_names
 
-Weights: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[Shard]
+Weights: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[Shard] | Iterable[nn.Module]
 
 
 def shards(weights: Weights) -> list[Shard]:
     """What a Sender or Receiver would see of `weights`: live views, found without a copy or a collective.
 
     A module gives its parameters and persistent buffers, a tied one under each of its names. A transformers model
-    gives them under the names and shapes that `save_pretrained` writes. A mapping's names are taken as given. From
-    both, whatever torch.compile, activation checkpointing, DDP or PEFT added to a name is removed, and an FP8 `weight`
-    takes its `weight_scale_inv` as its `quant`.
+    gives them under the names and shapes that `save_pretrained` writes, and so does a Megatron-Core model or a list of
+    its chunks. A mapping's names are taken as given. From both, whatever torch.compile, activation checkpointing, DDP
+    or PEFT added to a name is removed, and an FP8 `weight` takes its `weight_scale_inv` as its `quant`.
     """
     if not isinstance(weights, nn.Module | Mapping):
-        return given_shards(weights)
+        given = given_shards(weights)
+        return given if isinstance(given, list) else shards(given)
     with _collector_paused():
         named = _module_tensors(weights) if isinstance(weights, nn.Module) else _mapping_tensors(weights)
         found = [Shard(name, view, held.shape, offset) for name, held in named for view, offset in held.boxes]
         return scales.attach(found, weights)
 
 
-def given_shards(weights: Iterable[Shard]) -> list[Shard]:
+def given_shards(weights: Iterable[Shard] | Iterable[nn.Module]) -> list[Shard] | nn.Module:
+    """An iterable's shards. Megatron's model chunks become one module instead, so that their tensors are followed."""
     remedy = "weights are an nn.Module, a mapping from names to tensors, or an iterable of Shards"
     if isinstance(weights, Tensor | str) or not isinstance(weights, Iterable):
         raise PlanError(f"got a {type(weights).__name__}, but {remedy}")
-    given = list(weights)
+    given: list[Any] = list(weights)
+    if given and all(map(megatron.is_model, given)):
+        return megatron.join(given)
     for item in given:
         if not isinstance(item, Shard):
             hint = "; put (name, tensor) pairs in a dict()" if isinstance(item, tuple) else ""
@@ -45,9 +49,11 @@ def given_shards(weights: Iterable[Shard]) -> list[Shard]:
 
 
 def _module_tensors(root: nn.Module) -> list[tuple[str, Held]]:
-    tree = list(modules.walk(root))
+    megatron_models, tree = megatron.separate(list(modules.walk(root)))
     tensors = _hold_all({name: slot.tensor() for name, slot in modules.slots(tree).items()})
     converted = []
+    for prefix, chunks in megatron_models.items():
+        converted += [(prefix + name, held) for name, held in megatron.to_checkpoint(chunks, _hold_all)]
     for prefix, model in checkpoint.outermost_models(tree).items():
         own = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
         converted += [(prefix + name, held) for name, held in checkpoint.to_checkpoint(model, own)]
