@@ -35,6 +35,7 @@ FAMILIES = {
     "Qwen3": (_GQA | {"num_key_value_heads": 4}, {"qk_layernorm": True, "num_query_groups": 4}),
     "Arcee": (_GQA | {"hidden_act": "relu"}, {"gated_linear_unit": False, "activation_func": F.relu}),
     "Qwen3Moe": (_GQA | _TOP_2 | {"num_experts": 4}, _MOE | {"qk_layernorm": True}),
+    "Mixtral": (_GQA | {"num_local_experts": 4, "rope_theta": 10000.0}, _MOE),
     "Qwen2Moe": (
         _GQA | _TOP_2 | {"num_experts": 4, "shared_expert_intermediate_size": 12},
         _MOE | {"add_qkv_bias": True, "moe_shared_expert_intermediate_size": 12, "moe_shared_expert_gate": True},

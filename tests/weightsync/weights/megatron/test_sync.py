@@ -15,6 +15,7 @@ from tests.weightsync.weights.reference import snapshot
 from weightsync.channel.store import serve
 
 MANUAL = Path(__file__).parents[4] / "docs/megatron.md"
+TRAINING, RENAMING = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
 VERSIONS = (1, 2)
 
 
@@ -42,7 +43,8 @@ def train_and_serve(job, states, address):
         receiver = channel.receiver(served := wiped(reference(job, 0))) if dist.get_rank() == 0 else None
         chunks, seen = build(job), []
         chunks[0].config.vocab_size = VOCAB
-        sender = channel.sender(chunks if job.vpp else chunks[0])
+        exec(RENAMING if job.family == "Mixtral" else "rename = None", names := {})
+        sender = channel.sender(chunks if job.vpp else chunks[0], rename=names["rename"])
         for version, state in enumerate(states, 1):
             for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
                 parameter.data = torch.empty_like(parameter)
@@ -63,6 +65,7 @@ JOBS = {
     "grouped experts": (4, Job("Qwen3Moe", tp=2, ep=2, etp=2, options={"moe_grouped_gemm": True})),
     "mla, shared experts, router bias, tp, pp and ep": (4, Job("DeepseekV3", tp=2, pp=2, ep=2, etp=1)),
     "mla without q_a": (2, Job("DeepseekV3 without q_a", tp=2)),
+    "renamed as in the manual, dp and ep": (2, Job("Mixtral", ep=2)),
     "gated shared expert": (2, Job("Qwen2Moe", tp=2)),
 }
 
@@ -78,12 +81,11 @@ def test_transformers_gets_the_same_bits_and_computes_the_same_logits(workers, a
 
 
 def follow_the_manual(job, states, address):
-    (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     with megatron(job), Channel(store=address) as channel:
         receiver = channel.receiver(served := wiped(reference(job, 0))) if dist.get_rank() == 0 else None
         chunks = build(job)
         names = {"model": [wrap(chunk) for chunk in chunks], "hf_config": SimpleNamespace(vocab_size=VOCAB)}
-        exec(example, names | {"store": address, "batches": states, "train_step": lambda state: fill(chunks, state)})
+        exec(TRAINING, names | {"store": address, "batches": states, "train_step": lambda state: fill(chunks, state)})
         return receiver and receiver.swap(len(states)) and snapshot(served)
 
 
