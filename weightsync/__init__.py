@@ -7,9 +7,10 @@ from weightsync.errors import ChannelClosed, PlanError, Superseded, SyncTimeout,
 
 if TYPE_CHECKING:
     from weightsync.rollout.receiver import Receiver
+    from weightsync.rollout.traced import TracedReceiver
     from weightsync.shard import BlockFP8, Shard
     from weightsync.trainers.sender import Sender, SyncReport
-    from weightsync.weights import shards
+    from weightsync.weights import adapter_shards, shards
 
 __all__ = [
     "BlockFP8",
@@ -21,8 +22,10 @@ __all__ = [
     "Superseded",
     "SyncReport",
     "SyncTimeout",
+    "TracedReceiver",
     "TransportError",
     "WeightSyncError",
+    "adapter_shards",
     "shards",
 ]
 
@@ -33,6 +36,8 @@ _LAZY = {
     "Sender": "trainers.sender",
     "Shard": "shard",
     "SyncReport": "trainers.sender",
+    "TracedReceiver": "rollout.traced",
+    "adapter_shards": "weights",
     "shards": "weights",
 }
 

@@ -94,6 +94,26 @@ def concatenate(parts: Sequence[Held], dim: int) -> Held:
     return Held(_put(parts[0].shape, dim, start), boxes)
 
 
+def locate(view: Tensor, shape: Ints, memory: Tensor) -> Held | None:
+    """`memory` holds what `view` shows of a contiguous tensor of `shape`: gives it as boxes of that tensor.
+
+    None if the view repeats elements, or is no box of any reshaping of the tensor.
+    """
+    dims = sorted((dim for dim in range(view.ndim) if view.size(dim) > 1), key=view.stride, reverse=True)
+    memory = memory.permute([*dims, *(dim for dim in range(view.ndim) if dim not in dims)])
+    size, strides = [view.size(dim) for dim in dims], [view.stride(dim) for dim in dims]
+    if strides[-1:] != [1]:
+        size, strides = [*size, 1], [*strides, 1]
+    outer = [prod(shape), *strides[:-1]]
+    if any(not stride or span % stride for span, stride in zip(outer, strides, strict=True)):
+        return None
+    reshaped = tuple(span // stride for span, stride in zip(outer, strides, strict=True))
+    offset = tuple(int(view.storage_offset()) % span // stride for span, stride in zip(outer, strides, strict=True))
+    if any(start + length > extent for start, length, extent in zip(offset, size, reshaped, strict=True)):
+        return None
+    return Held(reshaped, [Box(memory.view(size), offset)]).reshape(shape)
+
+
 def _rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, Ints]]:
     """The start and size of each rectangle that a range covers in rows of `width`: part of a row, rows, and a part."""
     while start < stop:

@@ -1,7 +1,7 @@
 """A tensor without data that follows boxes through other people's code.
 
 transformers converts whole tensors, and copies them. Given a `Traced` instead, the same code reveals which views of
-this rank's memory hold which boxes of its results.
+this rank's memory hold which boxes of its results. `rollout/traced/` follows an engine's loader in the same way.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,18 +29,18 @@ class Traced(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
-        if type(first) is Traced and first.held is not None and (move := _MOVES.get(func)):
+        if isinstance(first, Traced) and first.held is not None and (move := _MOVES.get(func)):
             moved = move(first.held, *args[1:], **(kwargs or {}))
             if isinstance(moved, Held):
-                return trace(moved, first.dtype, first.sources)
+                return trace(moved, first.dtype, first.sources, cls)
             if moved is not None:
-                return [trace(part, first.dtype, first.sources) for part in moved]
+                return [trace(part, first.dtype, first.sources, cls) for part in moved]
 
         inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Traced)]
         sources = frozenset().union(*(tensor.sources for tensor in inputs))
         parts = [tensor.held for tensor in inputs if tensor.held is not None and tensor.dtype == inputs[0].dtype]
         if func in _JOINS and len(parts) == len(first):
-            return trace(_JOINS[func](parts, *args[1:], **(kwargs or {})), inputs[0].dtype, sources)
+            return trace(_JOINS[func](parts, *args[1:], **(kwargs or {})), inputs[0].dtype, sources, cls)
 
         args, kwargs = tree_map_only(
             Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs)
@@ -48,16 +48,19 @@ class Traced(Tensor):
         result = func(*args, **(kwargs or {}))
         if func._schema.is_mutable:
             raise NotImplementedError(f"{func} changes a weight in place")
-        return tree_map_only(Tensor, lambda x: _new(x.shape, x.dtype, None, sources), result)
+        return tree_map_only(Tensor, lambda x: _new(cls, x.shape, x.dtype, None, sources), result)
 
 
-def trace(held: Held, dtype: torch.dtype, sources: frozenset[str]) -> Traced:
-    return _new(held.shape, dtype, held, sources)
+def trace(held: Held, dtype: torch.dtype, sources: frozenset[str], kind: type[Traced] = Traced) -> Traced:
+    return _new(kind, held.shape, dtype, held, sources)
 
 
-def _new(shape: Sequence[int], dtype: torch.dtype, held: Held | None, sources: frozenset[str]) -> Traced:
+def _new(
+    kind: type[Traced], shape: Sequence[int], dtype: torch.dtype, held: Held | None, sources: frozenset[str]
+) -> Traced:
     # It claims to be contiguous, so `contiguous()` does nothing and every `reshape()` arrives here as a view.
-    traced: Traced = Tensor._make_wrapper_subclass(Traced, shape, dtype=dtype, device=_CPU)
+    with torch.inference_mode(False):  # torch refuses an inference tensor as the view of an ordinary one.
+        traced: Traced = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=_CPU)
     traced.held, traced.sources = held, sources
     return traced
 
@@ -112,6 +115,7 @@ _MOVES: dict[Any, Callable[..., Held | list[Held] | None]] = {
     aten.alias.default: lambda held: held,
     aten.clone.default: lambda held, **_: held,
     aten.detach.default: lambda held: held,
+    aten.expand.default: lambda held, shape, **_: held if tuple(shape) == held.shape else None,
     aten.index.Tensor: _index,
     aten.new_zeros.default: lambda held, shape, **_: Held(tuple(shape), []),  # Padding, which no rank holds.
     aten.permute.default: lambda held, dims: held.permute([dim % len(dims) for dim in dims]),
@@ -119,6 +123,7 @@ _MOVES: dict[Any, Callable[..., Held | list[Held] | None]] = {
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split_with_sizes,
+    aten.squeeze.default: lambda held: held.reshape(tuple(size for size in held.shape if size != 1)),
     aten.squeeze.dim: lambda held, dim: _select(held, dim, 0) if held.shape[dim] == 1 else held,
     aten.t.default: lambda held: _transpose(held, 0, -1),
     aten.transpose.int: _transpose,
