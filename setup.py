@@ -18,7 +18,7 @@ def extension(name: str, *patterns: str) -> Extension:
     return Extension(
         f"weightsync._native.{name}",
         [f"_native/{name}.pyx", *sorted(str(path) for pattern in patterns for path in SOURCES.glob(pattern))],
-        depends=[str(path) for path in SOURCES.glob("*.h")],
+        depends=[str(path) for path in SOURCES.rglob("*.h")],
         include_dirs=[str(SOURCES)],
         define_macros=[("_GNU_SOURCE", "1")],
         extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-Wall"],
@@ -27,6 +27,7 @@ def extension(name: str, *patterns: str) -> Extension:
 
 
 EXTENSIONS = [
+    extension("deltas", "deltas/*.c", "kernels*.c"),
     extension("device", "device.c"),
     extension("engine", "*.c"),
     extension("kernels", "kernels*.c"),

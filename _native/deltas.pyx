@@ -1,0 +1,212 @@
+# cython: boundscheck=False, wraparound=False
+"""The codec of patches. `deltas.pyi` documents each function, and `src/deltas/deltas.h` the format."""
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy
+
+import numpy as np
+
+from weightsync._native.copies import COPY, MAX_DIMS
+
+
+cdef extern from "deltas/deltas.h" nogil:
+    enum:
+        WS_MAX_PATCH_BYTES, WS_BLOCK_BYTES, WS_MAX_TASKS, WS_MAX_LIST_BYTES
+
+    ctypedef struct ws_copy:
+        int64_t dst
+
+    ctypedef struct ws_patches:
+        uint8_t *bytes
+        int64_t nbytes, capacity
+
+    ctypedef enum ws_outcome:
+        WS_ENCODED, WS_DENSE, WS_NO_MEMORY
+
+    ctypedef struct ws_finding:
+        pass
+
+    ctypedef struct ws_stretch:
+        pass
+
+    ctypedef struct ws_region:
+        const ws_stretch *stretches
+        int64_t count
+
+    ctypedef enum ws_verdict:
+        WS_APPLIED, WS_MALFORMED, WS_OUTSIDE, WS_DIFFERS
+
+    ctypedef struct ws_task:
+        uint64_t salt
+
+    ctypedef struct ws_agenda:
+        ws_task *tasks
+        char *list
+        int64_t num_tasks, list_bytes
+
+    uint64_t ws_keys[]
+    uint64_t ws_mix(uint64_t x)
+    bint ws_copy_check(const ws_copy *copy, int64_t *src_span, int64_t *dst_span)
+    ws_outcome ws_scan(const ws_copy *copies, int64_t count, const int64_t *baselines, ws_patches *patches)
+    ws_outcome ws_encode(const ws_copy *, int64_t count, const ws_finding *, const char *list, ws_patches *patches)
+    ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes)
+    ws_verdict ws_decode(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest)
+    const char *ws_delta_instruction_set(int index)
+    bint ws_delta_use_instruction_set(const char *name)
+
+
+MAX_PATCH_BYTES, BLOCK_BYTES = WS_MAX_PATCH_BYTES, WS_BLOCK_BYTES
+MAX_TASKS, MAX_LIST_BYTES = WS_MAX_TASKS, WS_MAX_LIST_BYTES
+KEYS = np.frombuffer(PyBytes_FromStringAndSize(<const char *>&ws_keys[0], WS_BLOCK_BYTES), np.int64)
+TASK = np.dtype(
+    [(name, np.int64) for name in ("base", "target", "first", "count", "changes", "offset", "width", "ndim")]
+    + [("axes", np.int64, (MAX_DIMS + 1, 2)), ("salt", np.uint64)]
+)
+assert COPY.itemsize == sizeof(ws_copy) and TASK.itemsize == sizeof(ws_task)
+
+FAULTS = {
+    WS_MALFORMED: "is malformed",
+    WS_OUTSIDE: "names elements that are not within one segment of the region",
+    WS_DIFFERS: "leaves elements that do not have the sender's digest",
+}
+
+
+class Refused(Exception):
+    pass
+
+
+cdef refuse(ws_verdict verdict):
+    if verdict != WS_APPLIED:
+        raise Refused(FAULTS[verdict])
+
+
+cdef take(ws_outcome outcome, ws_patches *patches):
+    cdef int64_t at = 0
+    cdef uint32_t length
+    try:
+        if outcome == WS_NO_MEMORY:
+            raise MemoryError("there is no memory for a piece's patches")
+        if outcome == WS_DENSE:
+            return None
+        taken = []
+        while at < patches.nbytes:
+            memcpy(&length, patches.bytes + at, 4)
+            taken.append(PyBytes_FromStringAndSize(<const char *>patches.bytes + at + 4, length))
+            at += 4 + length
+        return taken
+    finally:
+        free(patches.bytes)
+
+
+cdef class Copies:
+    cdef const unsigned char[::1] raw
+    cdef const ws_copy *records
+    cdef int64_t count
+
+    def __cinit__(self, copies):
+        if copies.dtype != COPY:
+            raise TypeError(f"expected records of dtype COPY, got {copies.dtype}")
+        self.raw, self.count = np.require(copies, requirements="CA").view(np.uint8), len(copies)
+        self.records = <const ws_copy *>&self.raw[0]
+        cdef int64_t index, span
+        for index in range(self.count):
+            if self.records[index].dst < 0 or not ws_copy_check(&self.records[index], &span, &span):
+                raise ValueError(f"copy {index} has a bad offset, ndim, dtype, cast, shape or stride: {copies[index]}")
+
+    cdef require(self, int64_t first, int64_t stop):
+        if not 0 <= first <= stop <= self.count:
+            raise ValueError(f"copies {first} to {stop} are not all among {self.count}")
+
+    def scan(self, int64_t first, int64_t stop, const int64_t[::1] baselines):
+        self.require(first, stop)
+        if baselines is not None and baselines.shape[0] != self.count:
+            raise ValueError(f"{baselines.shape[0]} baselines are not one for each of {self.count} copies")
+        cdef const int64_t *addresses = NULL
+        if baselines is not None:
+            addresses = &baselines[first]
+        cdef ws_patches patches = ws_patches(NULL, 0, 0)
+        with nogil:
+            outcome = ws_scan(self.records + first, stop - first, addresses, &patches)
+        return take(outcome, &patches)
+
+    def encode(self, int64_t first, int64_t stop, int64_t findings, int64_t changes):
+        self.require(first, stop)
+        cdef ws_patches patches = ws_patches(NULL, 0, 0)
+        with nogil:
+            outcome = ws_encode(
+                self.records + first, stop - first, <const ws_finding *>findings, <const char *>changes, &patches
+            )
+        return take(outcome, &patches)
+
+
+cdef ws_region region_of(const int64_t[:, ::1] stretches) except *:
+    if stretches.shape[1] * sizeof(int64_t) != sizeof(ws_stretch):
+        raise ValueError("a stretch is an offset, a size and two pointers")
+    return ws_region(<const ws_stretch *>&stretches[0, 0], stretches.shape[0])
+
+
+def apply(const int64_t[:, ::1] stretches not None, const uint8_t[::1] patch not None):
+    cdef ws_region region = region_of(stretches)
+    with nogil:
+        verdict = ws_apply(region, &patch[0], patch.shape[0])
+    refuse(verdict)
+
+
+cdef class Agenda:
+    cdef ws_agenda agenda
+    cdef uint8_t[::1] task_memory, list_memory
+    cdef list ends
+
+    def __cinit__(self, uint8_t[::1] tasks not None, uint8_t[::1] changes not None):
+        self.task_memory, self.list_memory, self.ends = tasks, changes, []
+        self.agenda = ws_agenda(<ws_task *>&tasks[0], <char *>&changes[0], 0, 0)
+
+    @property
+    def num_tasks(self):
+        return self.agenda.num_tasks
+
+    @property
+    def list_bytes(self):
+        return self.agenda.list_bytes
+
+    @property
+    def has_room(self):
+        return (
+            (self.agenda.num_tasks + WS_MAX_TASKS) * <int64_t>sizeof(ws_task) <= self.task_memory.shape[0]
+            and self.agenda.list_bytes + WS_MAX_LIST_BYTES <= self.list_memory.shape[0]
+        )
+
+    def add(self, const int64_t[:, ::1] stretches not None, const uint8_t[::1] patch not None):
+        if not self.has_room:
+            raise ValueError("the agenda has no room for another patch")
+        cdef ws_region region = region_of(stretches)
+        cdef uint64_t digest = 0
+        with nogil:
+            verdict = ws_decode(region, &patch[0], patch.shape[0], &self.agenda, &digest)
+        refuse(verdict)
+        self.ends.append((self.agenda.num_tasks, digest))
+
+    def check(self, const uint64_t[::1] sums not None):
+        if sums.shape[0] != self.agenda.num_tasks:
+            raise ValueError(f"{sums.shape[0]} sums are not one for each of {self.agenda.num_tasks} tasks")
+        cdef int64_t task = 0, end
+        cdef uint64_t missing
+        for end, missing in self.ends:
+            while task < end:
+                missing -= ws_mix(sums[task] ^ self.agenda.tasks[task].salt)
+                task += 1
+            refuse(WS_DIFFERS if missing else WS_APPLIED)
+
+
+def instruction_sets():
+    names = []
+    while ws_delta_instruction_set(len(names)) != NULL:
+        names.append(ws_delta_instruction_set(len(names)).decode())
+    return tuple(names)
+
+
+def use_instruction_set(str name not None):
+    if not ws_delta_use_instruction_set(name.encode()):
+        raise ValueError(f"this CPU has no instruction set {name!r}; use one of {instruction_sets()}")

@@ -1,0 +1,155 @@
+/* Reads patches, which come from peers, and applies them or lists them for a GPU. */
+#include "block.h"
+
+typedef struct {
+    ws_region region;
+    ws_verdict verdict;
+    const uint8_t *in, *end;
+    uint64_t digest;
+    int64_t covered_bytes;
+    /* The box, as a copy from the base to the target, and its blocks that are yet to be read. */
+    ws_copy box;
+    uint64_t box_salt;
+    int64_t size, box_bytes, next, stop;
+    /* The block. */
+    int64_t first, nbytes;
+    uint64_t salt;
+    ws_changes changes;
+    /* A copy of the patch, which has slack, and which nobody can change between a check and a use. */
+    uint8_t bytes[WS_MAX_PATCH_BYTES + SLACK_BYTES];
+} ws_reader;
+
+static bool refuse(ws_reader *reader, ws_verdict verdict) {
+    reader->verdict = verdict;
+    return false;
+}
+
+static bool begin(ws_reader *reader, ws_region region, const uint8_t *patch, int64_t nbytes) {
+    if (nbytes <= 8 || nbytes > WS_MAX_PATCH_BYTES) return false;
+    memcpy(reader->bytes, patch, nbytes);
+    memset(reader->bytes + nbytes, 0, SLACK_BYTES);
+    reader->region = region;
+    reader->verdict = WS_APPLIED;
+    reader->digest = LOAD(uint64_t, reader->bytes);
+    reader->in = reader->bytes + 8, reader->end = reader->bytes + nbytes;
+    reader->covered_bytes = reader->next = reader->stop = 0;
+    return true;
+}
+
+static const ws_stretch *holder(ws_region region, int64_t offset, int64_t span) {
+    int64_t low = 0, high = region.count;
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (region.stretches[middle].offset <= offset) low = middle + 1;
+        else high = middle;
+    }
+    if (!low) return NULL;
+    const ws_stretch *stretch = &region.stretches[low - 1];
+    return span <= stretch->nbytes - (offset - stretch->offset) ? stretch : NULL;
+}
+
+static bool read_box(ws_reader *reader) {
+    static const int16_t PLAIN[] = {WS_INT8, WS_INT16, WS_INT32, WS_INT64, WS_COMPLEX128};
+    ws_copy *box = &reader->box;
+    uint8_t kind = *reader->in++;
+    if (kind % 8 > 4 || kind / 8 >= WS_MAX_DIMS) return refuse(reader, WS_MALFORMED);
+    box->src_dtype = box->dst_dtype = PLAIN[kind % 8];
+    box->ndim = kind / 8 + 1;
+    box->dst = take_varint(&reader->in, reader->end);
+    for (int dim = 0; dim < box->ndim; dim++) {
+        box->shape[dim] = take_varint(&reader->in, reader->end);
+        box->src_strides[dim] = box->dst_strides[dim] = take_varint(&reader->in, reader->end);
+    }
+    int64_t first = take_varint(&reader->in, reader->end), span;
+    if (box->dst < 0 || first < 0 || reader->end - reader->in < 2 || !ws_copy_check(box, &span, &span) || !span)
+        return refuse(reader, WS_MALFORMED);
+    int64_t count = LOAD(uint16_t, reader->in);
+    reader->in += 2;
+    reader->size = 1 << kind % 8;
+    reader->box_bytes = ws_copy_elements(box) * reader->size;
+    /* A box with more bytes than it spans has some of them twice. */
+    if (!count || reader->box_bytes > span || first > (reader->box_bytes - 1) / WS_BLOCK_BYTES + 1 - count)
+        return refuse(reader, WS_MALFORMED);
+    const ws_stretch *stretch = holder(reader->region, box->dst, span);
+    if (!stretch) return refuse(reader, WS_OUTSIDE);
+    reader->box_salt = box_salt(box);
+    reader->next = first, reader->stop = first + count;
+    box->src = stretch->base + (box->dst - stretch->offset);
+    box->dst = stretch->target + (box->dst - stretch->offset);
+    return true;
+}
+
+/* False at the end of the patch, and after a refusal. */
+static bool read_block(ws_reader *reader) {
+    if (reader->next == reader->stop && (reader->in == reader->end || !read_box(reader))) return false;
+    reader->salt = ws_salt(reader->box_salt, reader->next);
+    reader->first = reader->next++ * WS_BLOCK_BYTES;
+    reader->nbytes = smaller(reader->box_bytes - reader->first, WS_BLOCK_BYTES);
+    reader->covered_bytes += reader->nbytes;
+    int64_t words = reader->nbytes / width_of(reader->size);
+    reader->in = ws_active_codec->decode(reader->in, reader->end, words, &reader->changes);
+    return (reader->in && reader->covered_bytes <= WS_MAX_COVERED_BYTES) || refuse(reader, WS_MALFORMED);
+}
+
+/* Stores the changed elements of a packed block in the target. */
+static void scatter(const ws_reader *reader, const char *block) {
+    const ws_copy *box = &reader->box;
+    for (int64_t i = 0; i < reader->changes.count; i++) {
+        int64_t at = reader->changes.at[i] * width_of(reader->size) & -reader->size;
+        int64_t index = (reader->first + at) >> __builtin_ctz(reader->size), address = box->dst;
+        for (int dim = box->ndim - 1; dim > 0; index /= box->shape[dim--])
+            address += index % box->shape[dim] * box->dst_strides[dim];
+        memcpy((char *)address + index * box->dst_strides[0], block + at, reader->size);
+    }
+}
+
+static uint64_t apply_block(const ws_reader *reader) {
+    const ws_copy *box = &reader->box;
+    const ws_changes *changes = &reader->changes;
+    const char *base = (const char *)box->src;
+    char *target = (char *)box->dst;
+    int64_t first = reader->first, nbytes = reader->nbytes, size = reader->size;
+    int width = width_of(size);
+    if (box->ndim == 1 && box->dst_strides[0] == size) {
+        if (base != target) return ws_active_codec->rebuild(base + first, target + first, nbytes, width, changes);
+        BY_WIDTH(width, add_words, target + first, changes);
+        return ws_active_codec->sum(target + first, nbytes);
+    }
+    _Alignas(LINE_BYTES) char block[WS_BLOCK_BYTES];
+    ws_copy_pack(box, base, block, first / size, nbytes / size);
+    BY_WIDTH(width, add_words, block, changes);
+    if (base == target) scatter(reader, block);
+    else ws_copy_unpack(box, block, target, first / size, nbytes / size);
+    return ws_active_codec->sum(block, nbytes);
+}
+
+ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes) {
+    ws_reader reader;
+    uint64_t digest = 0;
+    if (!begin(&reader, region, patch, nbytes)) return WS_MALFORMED;
+    while (read_block(&reader)) digest += ws_mix(apply_block(&reader) ^ reader.salt);
+    ws_store_fence();
+    return reader.verdict == WS_APPLIED && digest != reader.digest ? WS_DIFFERS : reader.verdict;
+}
+
+static void add_task(const ws_reader *reader, ws_agenda *agenda) {
+    const ws_copy *box = &reader->box;
+    int64_t width = width_of(reader->size), count = reader->changes.count;
+    ws_task *task = &agenda->tasks[agenda->num_tasks++];
+    *task = (ws_task){box->src, box->dst, reader->first / width, reader->nbytes / width, count, agenda->list_bytes,
+                      width, .salt = reader->salt};
+    if (reader->size > width) task->axes[0][0] = 2, task->axes[task->ndim++][1] = width;
+    for (int dim = box->ndim - 1; dim >= 0; dim--)
+        task->axes[task->ndim][0] = box->shape[dim], task->axes[task->ndim++][1] = box->dst_strides[dim];
+    memcpy(agenda->list + task->offset, reader->changes.by, 8 * count);
+    memcpy(agenda->list + task->offset + 8 * count, reader->changes.at, 2 * count);
+    agenda->list_bytes += (10 * count + 7) / 8 * 8;
+}
+
+ws_verdict ws_decode(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest) {
+    ws_reader reader;
+    if (!begin(&reader, region, patch, nbytes)) return WS_MALFORMED;
+    while (read_block(&reader)) add_task(&reader, agenda);
+    *digest = reader.digest;
+    return reader.verdict;
+}
