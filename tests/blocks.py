@@ -1,17 +1,22 @@
 """Block FP8 in torch ops, and random boxes to compare a Quantiser with it."""
 
 import random
+import re
+from copy import deepcopy
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from tests.weightsync.weights.reference import saved
 from weightsync._native.blocks import BOX
 from weightsync._native.copies import DTYPES
 
 SOURCES = [torch.float16, torch.bfloat16, torch.float32]
 SENTINEL = 0xA5
+PROJECTION = re.compile(r"(proj\w*|w\d)\.weight$")
 
 
 def block_maxima(x, block):
@@ -122,3 +127,21 @@ def around_ties(mantissas):
     ties = torch.cat([torch.arange(17, 32, 2) / 2, torch.arange(1, 16, 2) / 1024])
     near = (ties * scale).view(torch.int32)[:, :, None] + torch.arange(-3, 4, dtype=torch.int32)
     return torch.cat([near.flatten(1).view(torch.float32), (448 * scale).expand(-1, 16)], 1)
+
+
+def fp8_model(model, folder, block, **options):
+    """Loads an FP8 checkpoint of a transformers model, as on a GPU: without one, transformers would dequantise it."""
+    from safetensors.torch import save_file
+    from transformers import FineGrainedFP8Config
+    from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+    tensors = saved(model, folder)
+    for name in filter(PROJECTION.search, list(tensors)):
+        if not name.startswith(tuple(options.get("modules_to_not_convert") or ())):
+            tensors[name], tensors[name + "_scale_inv"] = quantised(tensors[name], block)
+    save_file(tensors, folder / "model.safetensors")
+    config = deepcopy(model.config)
+    config.quantization_config = FineGrainedFP8Config(weight_block_size=block, **options)
+    config.save_pretrained(folder)
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return type(model).from_pretrained(folder, dtype=torch.bfloat16)

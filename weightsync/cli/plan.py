@@ -24,6 +24,7 @@ def plan(
     trainer: Annotated[str | None, typer.Option(help="Such as fsdp=16,pp=2,ep=8; also dp, tp and dtype.")] = None,
     rollout: Annotated[str | None, typer.Option(help="One replica, such as tp=8; also pp, ep and dtype.")] = None,
     replicas: Annotated[int | None, typer.Option(help="How many replicas.  [default: 1]")] = None,
+    quant: Annotated[str | None, typer.Option(help="fp8: the rollouts hold block FP8. Or none.")] = None,
     link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s.  [default: 400]")] = None,
     channel: Annotated[str | None, typer.Option(help="Plan this live channel instead of a model.")] = None,
     store: StoreOption = None,
@@ -43,9 +44,9 @@ def plan(
         if channel is None:
             if store is not None or namespace is not None:
                 raise UsageError("--store and --namespace say where a live channel is; add --channel NAME")
-            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, link_gbps))
+            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, quant, link_gbps))
         else:
-            if any(given is not None for given in (config, model, trainer, rollout, replicas)):
+            if any(given is not None for given in (config, model, trainer, rollout, replicas, quant)):
                 raise UsageError("a live channel has its own model and layouts; give --channel or those, not both")
             forecast, subject = _plan_channel(channel, store, namespace, link_gbps)
     except PlanError as error:
@@ -67,6 +68,7 @@ def _job(
     trainer: str | None,
     rollout: str | None,
     replicas: int | None,
+    quant: str | None,
     link_gbps: float | None,
 ) -> "JobConfig":
     from weightsync.config import load, validate
@@ -81,6 +83,8 @@ def _job(
             settings[side] |= _layout(side, text)
     if replicas is not None:
         settings["rollout"]["replicas"] = replicas
+    if quant is not None:
+        settings["rollout"]["quant"] = None if quant.lower() == "none" else quant.lower()
     if model is not None:
         settings["model"] = model
     if link_gbps is not None:
@@ -112,10 +116,11 @@ def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
     from weightsync.dryrun.job import forecast_job, meshes
 
     trainer, rollout = meshes(job)
+    dtypes = f"block FP8 and {job.rollout.dtype}" if job.rollout.quant else job.rollout.dtype
     return forecast_job(job), {
         "Model": _model_name(job),
         "Trainer": f"{count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
-        "Rollout": f"{job.rollout.replicas} x {count(rollout.ranks, 'rank')} ({rollout}), {job.rollout.dtype}",
+        "Rollout": f"{job.rollout.replicas} x {count(rollout.ranks, 'rank')} ({rollout}), {dtypes}",
     }
 
 

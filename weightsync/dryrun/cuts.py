@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,11 +25,13 @@ class Cuts:
     tp_dim: int | None
     heads: int | None  # How many lie along `tp_dim`. A head is never cut.
     is_kv: bool  # Whether those heads are replicated when there are more ranks than heads.
+    is_projection: bool  # Whether it is a layer's linear weight or its experts' matrices. A router is not.
 
 
 def find_cuts(model: Any) -> list[Cuts]:
     tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    layers = _layer_numbers(model, list(tensors))
+    stack = _stack(model)
+    layers = _layer_numbers(stack, list(tensors))
     tp_plan, ep_plan = model.tp_plan or {}, getattr(model, "ep_plan", None) or {}
     if not any("*" in pattern for pattern in tp_plan):
         tp_plan = dict(_conventional_tp_plan(model)) | tp_plan
@@ -51,8 +53,25 @@ def find_cuts(model: Any) -> list[Cuts]:
             tp_dim = _tp_dim(own_style or module_style, module, tensor)
         heads, is_kv = (None, False) if tp_dim is None else _heads(model, path, tensor.size(tp_dim))
         positions = tuple(layers[name] for name in names)
-        found.append(Cuts(tuple(names), tensor, is_parameter, positions, is_experts, tp_dim, heads, is_kv))
-    return found
+        is_matrix = tensor.ndim > 2 and "bias" not in key if is_experts else isinstance(module, nn.Linear)
+        is_projection = is_matrix and tensor.ndim > 1 and len(names) == 1 and name.startswith(stack)
+        found.append(
+            Cuts(tuple(names), tensor, is_parameter, positions, is_experts, tp_dim, heads, is_kv, is_projection)
+        )
+    return _without_routers(found)
+
+
+def _without_routers(found: list[Cuts]) -> list[Cuts]:
+    """Most routers are no `nn.Linear`. One that is lies beside its experts, as does a shared expert's gate."""
+
+    def block(cuts: Cuts) -> str:
+        return cuts.names[0].rsplit(".", 2)[0]
+
+    mixtures = {block(cuts) for cuts in found if cuts.is_experts}
+    return [
+        replace(cuts, is_projection=False) if block(cuts) in mixtures and not cuts.is_experts else cuts
+        for cuts in found
+    ]
 
 
 def _style(plan: dict[str, str], name: str) -> str:
@@ -107,10 +126,13 @@ def _conventional_tp_plan(model: Any) -> Iterator[tuple[str, str]]:
             yield f"{path}.{projections[-1]}", "rowwise"
 
 
-def _layer_numbers(model: nn.Module, names: list[str]) -> dict[str, int]:
-    """The layers are the list of modules with the most parameters."""
+def _stack(model: nn.Module) -> str:
+    """The prefix of the layers' names. They are the list of modules with the most parameters."""
     lists = {path: module for path, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    prefix = max(lists, key=lambda path: sum(p.numel() for p in lists[path].parameters()), default="") + "."
+    return max(lists, key=lambda path: sum(p.numel() for p in lists[path].parameters()), default="") + "."
+
+
+def _layer_numbers(prefix: str, names: list[str]) -> dict[str, int]:
     numbers, layer = {}, 0
     for name in names:
         if name.startswith(prefix):

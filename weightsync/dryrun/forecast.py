@@ -12,6 +12,7 @@ from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan import Sources, Traffic, traffic
 from weightsync.plan.arrays import row_products
+from weightsync.plan.quantised import Recipe, following, recipe_for
 
 # Round figures for RDMA, assumed and not measured: a write's cost beyond its bytes, and the grant and acknowledgement.
 WRITE_SECONDS = 2e-6
@@ -27,7 +28,7 @@ class Load:
     bytes: int
     writes: int
     weights_bytes: int
-    memory_bytes: int  # With a rollout's spare buffer.
+    memory_bytes: int  # With a rollout's spare buffer, or a trainer's FP8 copies.
 
 
 @dataclass(frozen=True)
@@ -44,14 +45,15 @@ class Forecast:
     def of(
         cls, sources: Sources, replicas: Mapping[str, Sequence[Manifest]], parameters: int, link_gbps: float
     ) -> Self:
-        by_replica = _plan(sources, replicas)
+        by_replica, fp8_bytes = _plan(sources, replicas)
         weights = {manifest: _weights_bytes(manifest) for manifest in {*sources.manifests}.union(*replicas.values())}
 
         def loads(replica: str | None, manifests: Sequence[Manifest], nbytes: Ints, writes: Ints) -> list[Load]:
-            copies = 1 if replica is None else 2
+            held = [weights[manifest] for manifest in manifests]
+            extra = fp8_bytes.tolist() if replica is None else held
             return [
-                Load(replica, rank, int(nbytes[rank]), int(writes[rank]), weights[held], copies * weights[held])
-                for rank, held in enumerate(manifests)
+                Load(replica, rank, int(nbytes[rank]), int(writes[rank]), held[rank], held[rank] + extra[rank])
+                for rank in range(len(manifests))
             ]
 
         sent = np.sum([each.nbytes.sum(axis=1) for each in by_replica.values()], axis=0)
@@ -97,21 +99,25 @@ class Forecast:
         return load.bytes * 8 / (self.link_gbps * 1e9)
 
 
-def _plan(sources: Sources, replicas: Mapping[str, Sequence[Manifest]]) -> dict[str, Traffic]:
-    """Equal replicas are planned once."""
+def _plan(sources: Sources, replicas: Mapping[str, Sequence[Manifest]]) -> tuple[dict[str, Traffic], Ints]:
+    """Equal replicas are planned once. Also gives each trainer rank's bytes of FP8, a copy for each recipe."""
     alike: dict[tuple[Manifest, ...], list[str]] = {}
     for name, manifests in replicas.items():
         alike.setdefault(tuple(manifests), []).append(name)
     planned: dict[str, Traffic] = {}
+    supplies: dict[Recipe, Sources] = {}
     faults = []
     for manifests, names in alike.items():
+        if (recipe := recipe_for(sources, manifests)) not in supplies:
+            supplies[recipe] = following(sources, recipe)
         try:
-            planned |= dict.fromkeys(names, traffic(sources, manifests))
+            planned |= dict.fromkeys(names, traffic(supplies[recipe], manifests))
         except PlanError as error:
             faults += [f"replica {', '.join(names)}: {fault}" for fault in error.faults]
     if faults:
         raise PlanError(faults)
-    return {name: planned[name] for name in replicas}
+    buffers = np.array([[manifest.nbytes for manifest in each.manifests] for each in (sources, *supplies.values())])
+    return {name: planned[name] for name in replicas}, (buffers - buffers[0]).sum(axis=0)
 
 
 def _weights_bytes(manifest: Manifest) -> int:

@@ -3,6 +3,7 @@
 from weightsync.dryrun.forecast import Forecast
 from weightsync.dryrun.manifests import rollout_manifests, trainer_manifests
 from weightsync.dryrun.mesh import Mesh
+from weightsync.dryrun.quantisation import Quantisation
 from weightsync.dryrun.skeleton import Skeleton
 from weightsync.errors import PlanError
 from weightsync.job.config import JobConfig
@@ -24,17 +25,20 @@ def meshes(job: JobConfig) -> tuple[Mesh, Mesh]:
 
 def forecast_job(job: JobConfig) -> Forecast:
     """Raises `PlanError` with every reason why the layouts are impossible."""
-    model = Skeleton.of(model_config(job.model))
+    config = model_config(job.model)
+    model = Skeleton.of(config)
+    quantisation = Quantisation.of(model, config) if job.rollout.quant else None
     trainer, rollout = meshes(job)
     faults = []
     for side, mesh, groups in (("trainer", trainer, 1), ("rollout", rollout, job.rollout.replicas)):
         faults += [f"{side}.{fault}" for fault in mesh.faults(model)]
         if groups * mesh.ranks > MAX_RANKS:
             faults += [f"{side}: the sizes multiply to {groups * mesh.ranks} ranks; a dry run takes up to {MAX_RANKS}"]
+    faults += [f"rollout.{fault}" for fault in quantisation.faults(rollout)] if quantisation else []
     if faults:
         raise PlanError(faults)
 
     sources = Sources(trainer_manifests(model, trainer, job.trainer.dtype))
-    replica = rollout_manifests(model, rollout, job.rollout.dtype)
+    replica = rollout_manifests(model, rollout, job.rollout.dtype, quantisation.formats if quantisation else None)
     replicas = {str(index): replica for index in range(job.rollout.replicas)}
     return Forecast.of(sources, replicas, model.parameters, job.link_gbps)

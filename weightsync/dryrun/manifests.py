@@ -14,6 +14,7 @@ from weightsync.dryrun.skeleton import FOLLOWING_DTYPE, Skeleton, row_major
 from weightsync.layout import ALIGNMENT
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import row_products, row_sums
+from weightsync.plan.quantised import Quantised
 
 
 def trainer_manifests(model: Skeleton, mesh: Mesh, dtype: str) -> list[Manifest]:
@@ -23,9 +24,10 @@ def trainer_manifests(model: Skeleton, mesh: Mesh, dtype: str) -> list[Manifest]
     return [distinct[place] for place in places]
 
 
-def rollout_manifests(model: Skeleton, mesh: Mesh, dtype: str) -> list[Manifest]:
-    """Each rank receives into one packed buffer, as in `copy` mode."""
-    return [_packed(manifest) for manifest in trainer_manifests(model, mesh, dtype)]
+def rollout_manifests(model: Skeleton, mesh: Mesh, dtype: str, formats: dict[str, int] | None = None) -> list[Manifest]:
+    """Each rank receives into one packed buffer, as in `copy` mode. It holds the names in `formats` as block FP8."""
+    manifests = trainer_manifests(model, mesh, dtype)
+    return [_packed(Quantised.of(each, formats).manifest if formats else each) for each in manifests]
 
 
 class _Cutter:

@@ -51,7 +51,7 @@ class Mesh:
         if self.ep > 1 and not counts:
             yield f"ep={self.ep} needs experts, and transformers lists none for this model; use ep=1"
         elif uneven := [count for count in counts if count % self.ep]:
-            valid = _sizes(max(counts), lambda ep: not any(count % ep for count in counts))
+            valid = working_sizes(max(counts), lambda ep: not any(count % ep for count in counts))
             yield f"ep={self.ep} does not divide the {uneven[0]} experts; use an ep of {valid}"
 
     def _head_faults(self, model: Skeleton) -> Iterator[str]:
@@ -67,10 +67,10 @@ class Mesh:
             problem = (
                 f"neither divides nor is a multiple of the {heads} KV" if is_kv else f"does not divide the {heads}"
             )
-            valid = _sizes(max(heads for _, heads in groups), lambda tp: not misfits(tp))
+            valid = working_sizes(max(heads for _, heads in groups), lambda tp: not misfits(tp))
             yield f"tp={self.tp} {problem} attention heads; use a tp of {valid}"
 
 
-def _sizes(limit: int, works: Callable[[int], bool]) -> str:
+def working_sizes(limit: int, works: Callable[[int], bool]) -> str:
     *most, last = (str(size) for size in range(1, limit + 1) if works(size))
     return f"{', '.join(most)} or {last}" if most else last

@@ -38,11 +38,12 @@ def _facts(facts: dict[str, str]) -> Table:
 
 def _ranks(forecast: Forecast) -> Table:
     table = Table("Per rank", box=box.SIMPLE_HEAD)
-    for heading in ("On its link", "Writes", "Weights", "With spare"):
+    quantises = any(load.memory_bytes > load.weights_bytes for load in forecast.trainers)
+    for heading in ("On its link", "Writes", "Weights", "With FP8 or spare" if quantises else "With spare"):
         table.add_column(heading, justify="right")
     for side, loads in (("trainers", forecast.trainers), ("rollouts", forecast.rollouts)):
         for label, (nbytes, writes, weights, memory) in _rows(side, loads):
-            with_spare = format_bytes(memory) if side == "rollouts" else ""
+            with_spare = format_bytes(memory) if quantises or side == "rollouts" else ""
             table.add_row(label, format_bytes(nbytes), f"{writes:,.0f}", format_bytes(weights), with_spare)
     return table
 

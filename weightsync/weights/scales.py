@@ -64,6 +64,10 @@ def _format(weights: object) -> Format:
     """As a transformers config declares it, if there is one."""
     modules = weights.modules() if isinstance(weights, nn.Module) else ()
     declared = (getattr(getattr(module, "config", None), "quantization_config", None) for module in modules)
-    settings: Any = next(filter(None, declared), {})
+    return declared_format(next(filter(None, declared), {}))
+
+
+def declared_format(settings: Any) -> Format:
+    """Of a `quantization_config`, or of its dict."""
     settings = settings if isinstance(settings, dict) else vars(settings)
     return Format.of(settings.get("weight_block_size") or BLOCK, settings.get("scale_fmt") == "ue8m0")

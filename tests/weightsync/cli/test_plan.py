@@ -45,6 +45,16 @@ def test_a_layout_flag_replaces_the_configs_axes_and_keeps_the_rest(plan):
     assert planned["bytes_total"] == 2 * 4 * planned["parameters"]
 
 
+def test_quant_is_a_flag_and_a_key(plan, tmp_path):
+    (tmp_path / "job/fp8.yaml").write_text(
+        (tmp_path / "job/job.yaml").read_text().replace("ep: 2", "ep: 2, quant: fp8")
+    )
+    plain, quantised = report(plan, "job/job.yaml"), report(plan, "job/job.yaml --quant fp8")
+    assert (report(plan, "job/fp8.yaml --quant none"), report(plan, "job/fp8.yaml")) == (plain, quantised)
+    assert quantised["bytes_total"] < plain["bytes_total"]
+    assert "block FP8 and float32" in plan("job/fp8.yaml")[1]
+
+
 def test_the_text_lists_few_ranks_and_summarises_many(plan):
     status, out, _ = plan("job/job.yaml --replicas 5")
     assert status == 0
@@ -73,6 +83,9 @@ def test_the_plot_is_written_and_json_stays_clean(plan, tmp_path, layouts):
         ("job/job.yaml --trainer tp=0", "trainer.tp: should be greater than 0"),
         ("job/job.yaml --trainer dtype=int4", "trainer.dtype: should be"),
         ("job/job.yaml --replicas 0", "rollout.replicas: should be greater than 0"),
+        ("job/job.yaml --quant int4", "rollout.quant: should be"),
+        ("job/job.yaml --quant fp8 --rollout tp=2", "splits an FP8 block of 128; use a tp of 1, and ep"),
+        ("--channel policy --quant fp8", "not both"),
         ("job/job.yaml --link-gbps nan", "give a speed above 0"),
         ("job/job.yaml --plot traffic.txt", "image format"),
         ("job/job.yaml --plot absent/traffic.png", "there is no folder absent"),
