@@ -56,4 +56,4 @@ def checked(boxes: BlockBoxes, num_blocks: int, nbytes: int | None) -> BlockBoxe
     if nbytes is not None:
         fits = (boxes["dst"] >= 4 * num_blocks) & (boxes["dst"] <= nbytes - boxes["shape"].prod(axis=1))
         require(fits, f"has values outside bytes {4 * num_blocks} to {nbytes}")
-    return boxes
+    return np.asarray(boxes)

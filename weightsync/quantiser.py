@@ -75,7 +75,7 @@ class Job:
         if maxima.dtype != np.uint32 or maxima.shape != (self._num_blocks,):
             raise ValueError(f"expected {self._num_blocks} maxima of uint32, got {maxima.shape} of {maxima.dtype}")
         if self._has_boxes:
-            self._runner.quantise(np.require(maxima, requirements="CA"))
+            self._runner.quantise(np.require(maxima, requirements=["C", "A"]))
 
 
 class _Kernels(Protocol):

@@ -92,9 +92,8 @@ def _compare(dtype: str, rows: int, columns: int, rounds: int) -> dict[str, Timi
 def _in_torch(weights: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, scratch: torch.Tensor) -> None:
     """In place in one float32 buffer, so that nothing large is allocated."""
     rows = len(scratch)
-    for source, target, scale in zip(
-        weights.split(rows), values.split(rows), scales.split(rows // BLOCK[0]), strict=True
-    ):
+    strips = torch.split(weights, rows), torch.split(values, rows), torch.split(scales, rows // BLOCK[0])
+    for source, target, scale in zip(*strips, strict=True):
         wide = scratch[: len(source)].copy_(source)
         blocks = wide.view(len(scale), BLOCK[0], -1, BLOCK[1])
         largest = torch.maximum(blocks.amax(1), blocks.amin(1).neg_()).amax(2)

@@ -102,7 +102,8 @@ class Quantised:
             np.array, (plain.dtypes, plain.addresses, plain.strides, plain.formats)
         )
         dtypes[rows], formats[rows] = fp8.DTYPE, self.formats
-        addresses[rows] = self.start + self.table_bytes + np.cumsum(lengths) - lengths
+        twins = self._twins()
+        addresses[rows] = (self.start + self.table_bytes + np.cumsum(lengths) - lengths)[twins]
         strides[rows] = _dense(plain.sizes[rows]) * (plain.sizes[rows] > 1)
 
         offsets, sizes = _blocks(plain.offsets[rows], plain.sizes[rows], self.units)
@@ -116,11 +117,20 @@ class Quantised:
             shapes=np.r_[plain.shapes, shapes],
             offsets=np.r_[plain.offsets, offsets],
             sizes=np.r_[plain.sizes, sizes],
-            addresses=np.r_[addresses, self.start + firsts * SCALE_BYTES],
+            addresses=np.r_[addresses, self.start + firsts[twins] * SCALE_BYTES],
             strides=np.r_[strides, steps * (sizes > 1) * SCALE_BYTES],
             formats=np.r_[formats, np.zeros_like(rows)],
             nbytes=self.start + self.table_bytes + int(lengths.sum()),
         )
+
+    def _twins(self) -> Ints:
+        """For each shard, the first that is tied to it and has its box and format. Both are read from that one."""
+        plain, rows = self.plain, self.rows
+        if (plain.ties[rows] == rows).all():
+            return np.arange(len(rows))
+        keys = np.column_stack([plain.ties[rows], self.formats, plain.shapes[rows], plain.offsets[rows]])
+        _, firsts, numbers = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        return np.asarray(firsts[numbers.ravel()])
 
     def whole(self) -> Boxes:
         """The box of each shard that is not empty. `shards` counts the quantised ones."""

@@ -4,6 +4,9 @@ It gives the bits of `_native/src/kernels_blocks.c`. So it divides with `div_rn`
 rounds to FP8 in integers, as `kernel` does.
 """
 
+# In a kernel, annotations are instructions to Triton's compiler.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+
 import numpy as np
 import triton
 import triton.language as tl

@@ -1,6 +1,5 @@
 """The stream on which a real GPU quantises. It is not the engine's, whose transfers would queue behind it."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
@@ -34,7 +33,9 @@ class BlockStream:
                 ) from error
 
 
-@functools.cache
+_streams: dict[Device, BlockStream] = {}
+
+
 def of(device: Device) -> BlockStream:
     """One for each GPU, for the life of the process, like the device's other streams."""
-    return BlockStream(cast("CudaDevice", device))
+    return _streams.get(device) or _streams.setdefault(device, BlockStream(cast("CudaDevice", device)))
