@@ -1,7 +1,7 @@
 """Which tensors of a PEFT model need to travel only once, and whether one of them has been written after all.
 
-Writes show in torch's version counters. One through `.data`, a numpy array or a raw pointer does not, nor does one to the
-local tensor of a detached DTensor, which is how `torch.distributed.checkpoint.load` writes.
+Writes show in torch's version counters. One through `.data`, a numpy array or a raw pointer does not, nor does one to
+the local tensor of a detached DTensor, which is how `torch.distributed.checkpoint.load` writes.
 """
 
 from collections.abc import Iterable
@@ -71,4 +71,4 @@ class Frozen:
 
 
 def _storage(tensor: Tensor) -> int:
-    return local_tensor(tensor).untyped_storage()._cdata
+    return int(local_tensor(tensor).untyped_storage()._cdata)

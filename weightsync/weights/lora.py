@@ -89,8 +89,8 @@ def add(term: Term, view: Tensor, offset: Ints) -> None:
     first, row, column = offset
     if term.transposed:
         view, row, column = view.mT, column, row
-    b = term.b.unflatten(1, (-1, term.experts)).permute(2, 0, 1)
-    a = term.a.unflatten(0, (term.experts, -1))
+    b = torch.unflatten(term.b, 1, (-1, term.experts)).permute(2, 0, 1)
+    a = torch.unflatten(term.a, 0, (term.experts, -1))
     # PEFT multiplies half-precision factors in fp32 on the CPU, except those of experts.
     wide = torch.float32 if view.is_cpu and b.dtype in _HALVES and term.experts == 1 else b.dtype
     columns, own_columns = _two_or_more(column, view.size(2), a.size(2))
