@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from weightsync._native.copies import Copies
-from weightsync.manifest import Manifest
+from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import widen
 from weightsync.plan.boxes import Boxes
 from weightsync.plan.demand import Demand
@@ -23,16 +23,16 @@ def read_held(sources: Sources, rank: int, wanted: Manifest) -> tuple[Boxes, Cop
     src = sources.views.narrow(sources.holder_on(rank, pieces.cells), pieces)
     dst = Views.of(wanted, sources.width).narrow(pieces.shards, pieces)
     offsets, sizes = widen(pieces.offsets, wanted.width, 0), widen(pieces.sizes, wanted.width, 1)
-    return replace(pieces, offsets=offsets, sizes=sizes), _read(src, dst, pieces)
+    return replace(pieces, offsets=offsets, sizes=sizes), reading(src, dst, pieces.sizes)
 
 
 def read_landed(wanted: Manifest, pieces: Boxes) -> Copies:
     """The reading of such pieces in the rollout rank's buffer."""
     views = Views.of(wanted, wanted.width).narrow(pieces.shards, pieces)
-    return _read(views, views, pieces)
+    return reading(views, views, pieces.sizes)
 
 
-def _read(src: Views, dst: Views, pieces: Boxes) -> Copies:
+def reading(src: Views, dst: Views, sizes: Ints) -> Copies:
     """A reading stores nothing, so its `dst` is 0."""
-    zeros = np.zeros(len(pieces), np.int64)
-    return Moves.between(zeros, src, replace(dst, addresses=zeros), pieces.sizes).copies()
+    zeros = np.zeros(len(sizes), np.int64)
+    return Moves.between(zeros, src, replace(dst, addresses=zeros), sizes).copies()

@@ -1,14 +1,14 @@
 """Routes: the copies from a trainer rank to a rollout rank, and what they add up to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 
 from weightsync._native.copies import ITEMSIZES, Copies
 from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest, Mask
-from weightsync.plan.arrays import changes
+from weightsync.plan.arrays import changes, row_products
 from weightsync.plan.balance import assign
 from weightsync.plan.boxes import Boxes
 from weightsync.plan.demand import Demand
@@ -24,6 +24,9 @@ class Traffic:
 
     nbytes: Ints
     writes: Ints
+    values: Ints
+    read_bytes: Ints
+    """Of the same values, before the cast."""
 
 
 def route(sources: Sources, rank: int, wanted: Manifest) -> Copies:
@@ -46,14 +49,16 @@ def traffic(sources: Sources, replica: Sequence[Manifest]) -> Traffic:
     for wanted, writers, pieces in proven_pieces(sources, replica):
         moves = _moves(sources, wanted, writers, pieces)
         nbytes, starts_write = _measure(moves.copies())
-        total = totals[wanted] = np.zeros((2, sources.world_size), np.int64)
-        np.add.at(total[0], moves.ranks, nbytes)
-        np.add.at(total[1], moves.ranks[starts_write | changes(moves.ranks)], 1)
-    table = np.zeros((2, sources.world_size, len(replica)), np.int64)
+        values = row_products(moves.sizes)
+        columns = nbytes, starts_write | changes(moves.ranks), values, values * ITEMSIZES[moves.kinds[:, 0]]
+        totals[wanted] = np.zeros((len(columns), sources.world_size), np.int64)
+        for total, column in zip(totals[wanted], columns, strict=True):
+            np.add.at(total, moves.ranks, column.astype(np.int64))
+    table = np.zeros((len(fields(Traffic)), sources.world_size, len(replica)), np.int64)
     for rank, wanted in enumerate(replica):
         table[:, :, rank] = totals[wanted]
     table.flags.writeable = False
-    return Traffic(nbytes=table[0], writes=table[1])
+    return Traffic(*table)
 
 
 def count_writes(copies: Copies) -> int:

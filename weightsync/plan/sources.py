@@ -72,6 +72,16 @@ class Sources:
         """The shard in which `rank` holds each of these cells."""
         return self._holders[self._holder_keys.searchsorted(cells * self.world_size + rank)]
 
+    def holders_on(self, rank: int) -> Ints:
+        """For every cell, the shard in which `rank` holds it, or -1."""
+        holders, own = np.full(len(self.partition), -1), self.ranks[self._holders] == rank
+        holders[self._holder_keys[own] // self.world_size] = self._holders[own]
+        return holders
+
+    def rows(self, shards: Ints) -> Ints:
+        """Each shard's row in its rank's manifest."""
+        return shards - self._rank_starts[self.ranks[shards]]
+
     def pieces_held(self, rank: int, boxes: Boxes) -> Boxes:
         """Those of `partition.split(boxes)` that `rank` holds, without finding the others."""
         shards = np.arange(self._rank_starts[rank], self._rank_starts[rank + 1])

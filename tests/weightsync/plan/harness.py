@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from weightsync._native import kernels
-from weightsync._native.copies import nbytes
+from weightsync._native.copies import COPY, nbytes
 from weightsync.errors import PlanError
 from weightsync.layout import Layout, check_writable
 from weightsync.manifest import Manifest
-from weightsync.plan import Sources, count_writes, prove, read_held, read_landed, route, traffic
+from weightsync.plan import Sources, count_writes, read_landed, traffic
+from weightsync.plan.briefs import Brief, Planner
+from weightsync.plan.parts import Assignment
 from weightsync.shard import Shard
 
 SENTINEL = -7
@@ -42,7 +44,7 @@ def manifests(ranks: Sequence[Sequence[Shard]], layout=Layout.mirrored) -> list[
 
 def faults(trainers, rollouts) -> tuple[str, ...]:
     with pytest.raises(PlanError) as caught:
-        prove(Sources(manifests(trainers)), manifests(rollouts))
+        Assignment(Sources(manifests(trainers)), manifests(rollouts))
     return caught.value.faults
 
 
@@ -63,11 +65,23 @@ def locate(layout, copies, side):
         copy[side] += segment.storage.data_ptr() + segment.start - segment.address
 
 
-def check_readings(sources, senders, receiver, packed):
+def parts(trainers, replica, *, verify=False):
+    """Each trainer rank's, as it gets it from rank 0."""
+    plan = Planner(trainers).plan(replica)
+    sent = (plan.brief(rank, verify=verify).encode() for rank in range(len(trainers)))
+    return [Brief.decode(data, trainers[rank], rank, len(trainers)).part for rank, data in enumerate(sent)]
+
+
+def routes_of(trainers, replica, *, verify=False):
+    """By trainer and rollout rank."""
+    found = [part.routes(own) for part, own in zip(parts(trainers, replica, verify=verify), trainers, strict=True)]
+    return [[row.get(rank, np.zeros(0, COPY)) for rank in range(len(replica))] for row in found]
+
+
+def check_readings(readings, senders, receiver, packed):
     """Each trainer rank reads, in what it holds, the bytes that the receiver reads in what has landed."""
-    for rank, sender in enumerate(senders):
-        pieces, held = read_held(sources, rank, receiver.manifest)
-        landed = read_landed(receiver.manifest, pieces)
+    for (pieces, reading), sender in zip(readings, senders, strict=True):
+        held, landed = reading.copy(), read_landed(receiver.manifest, pieces)
         locate(sender, held, "src")
         if packed is None:
             locate(receiver, landed, "src")
@@ -81,15 +95,18 @@ def sync(trainers, rollouts, *, packed=False):
     senders = [Layout.mirrored(shards) for shards in trainers]
     receivers = [Layout.packed(shards) if packed else Layout.mirrored(shards) for shards in rollouts]
     sources, replica = Sources([layout.manifest for layout in senders]), [layout.manifest for layout in receivers]
-    writers = prove(sources, replica)
-    routes = [[route(sources, rank, wanted) for wanted in replica] for rank in range(len(senders))]
+    counts, routes = Assignment(sources, replica).counts, routes_of(sources.manifests, replica)
+    witnesses = list(zip(parts(sources.manifests, replica, verify=True), sources.manifests, strict=True))
+    readings = [part.readings(own) for part, own in witnesses]
+    for (part, own), row in zip(witnesses, routes, strict=True):
+        assert all(np.array_equal(copies, row[rank]) for rank, copies in part.routes(own).items())
 
     totals = traffic(sources, replica)
     assert totals.nbytes.tolist() == [[nbytes(copies).sum() for copies in row] for row in routes]
     assert totals.writes.tolist() == [[count_writes(copies) for copies in row] for row in routes]
     for index, receiver in enumerate(receivers):
         check_writable(receiver.shards)
-        assert writers[index] == tuple(rank for rank, row in enumerate(routes) if len(row[index]))
+        assert counts[index] == sum(len(row[index]) > 0 for row in routes)
         buffer = torch.zeros(receiver.manifest.nbytes, dtype=torch.uint8)
         times_written = np.zeros(receiver.manifest.nbytes, np.int8)
         for sender, row in zip(senders, routes, strict=True):
@@ -102,7 +119,7 @@ def sync(trainers, rollouts, *, packed=False):
                 locate(receiver, copies, "dst")
             kernels.run(copies, 0, buffer.data_ptr() if packed else 0)
         assert times_written.max(initial=0) <= 1
-        check_readings(sources, senders, receiver, buffer if packed else None)
+        check_readings([row[index] for row in readings], senders, receiver, buffer if packed else None)
         if packed:
             kernels.run(receiver.unpacking(), buffer.data_ptr(), 0)
     return routes

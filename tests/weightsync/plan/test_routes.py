@@ -2,11 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from tests.weightsync.plan.harness import SENTINEL, blank, distinct, manifests, meta, part, sync
+from tests.weightsync.plan.harness import SENTINEL, blank, distinct, manifests, meta, part, routes_of, sync
 from weightsync._native.copies import nbytes
 from weightsync.errors import PlanError
 from weightsync.layout import Layout
-from weightsync.plan import Sources, count_writes, lands_contiguously, prove, route, traffic
+from weightsync.plan import Sources, count_writes, lands_contiguously, traffic
+from weightsync.plan.parts import Assignment
 from weightsync.shard import Shard
 
 
@@ -185,7 +186,7 @@ def test_addresses_past_four_gibibytes_do_not_wrap():
     shape = (65537, 65536)
     wanted = Layout.mirrored([Shard("w", meta(1, 65536, dtype=torch.uint8), shape, (65536, 0))]).manifest
     sources = Sources(manifests([[Shard("w", meta(*shape, dtype=torch.uint8))]]))
-    assert route(sources, 0, wanted)["src"].tolist() == [2**32]
+    assert routes_of(sources.manifests, [wanted])[0][0]["src"].tolist() == [2**32]
     assert traffic(sources, sources.manifests).nbytes.tolist() == [[65537 * 65536]]
 
 
@@ -194,19 +195,17 @@ def test_many_shards_of_one_tensor_are_not_compared_pairwise():
     rows = [Shard("w", row, (count, 8), (index, 0)) for index, row in enumerate(meta(count, 8).split(1))]
     [manifest] = manifests([rows])
     sources = Sources([manifest])
-    assert prove(sources, [manifest, manifest]) == ((0,), (0,))
-    assert [dims(copy) for copy in route(sources, 0, manifest)] == [[[count * 8], [4], [4]]]
+    assert Assignment(sources, [manifest, manifest]).counts == (1, 1)
+    assert [dims(copy) for copy in routes_of([manifest], [manifest])[0][0]] == [[[count * 8], [4], [4]]]
 
 
 def test_plans_are_frozen():
     [manifest] = manifests([[Shard("w", meta(4))]])
     totals = traffic(Sources([manifest]), [manifest])
-    assert not any(a.flags.writeable for a in (totals.nbytes, totals.writes, route(Sources([manifest]), 0, manifest)))
+    [[route]] = routes_of([manifest], [manifest])
+    assert not any(a.flags.writeable for a in (totals.nbytes, totals.writes, route))
 
 
-def test_a_rank_outside_the_group_is_refused():
-    [manifest] = manifests([[Shard("w", meta(4))]])
-    with pytest.raises(PlanError, match="no trainer rank 1"):
-        route(Sources([manifest]), 1, manifest)
+def test_a_group_without_ranks_is_refused():
     with pytest.raises(PlanError, match="at least one rank"):
         Sources([])
