@@ -13,8 +13,8 @@ BLOCK_BYTES: int
 MAX_TASKS: int
 MAX_LIST_BYTES: int
 KEYS: NDArray[np.int64]
-TASK: np.dtype[np.void]
-"""Mirrors `ws_task`."""
+TASK_BYTES: int
+FINDING_BYTES: int
 
 class Refused(Exception):
     """Its message says what is wrong with a patch, as a predicate."""

@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 
 import numpy as np
 
-from weightsync._native.copies import COPY, MAX_DIMS
+from weightsync._native.copies import COPY
 
 
 cdef extern from "deltas/deltas.h" nogil:
@@ -60,11 +60,8 @@ cdef extern from "deltas/deltas.h" nogil:
 MAX_PATCH_BYTES, BLOCK_BYTES = WS_MAX_PATCH_BYTES, WS_BLOCK_BYTES
 MAX_TASKS, MAX_LIST_BYTES = WS_MAX_TASKS, WS_MAX_LIST_BYTES
 KEYS = np.frombuffer(PyBytes_FromStringAndSize(<const char *>&ws_keys[0], WS_BLOCK_BYTES), np.int64)
-TASK = np.dtype(
-    [(name, np.int64) for name in ("base", "target", "first", "count", "changes", "offset", "width", "ndim")]
-    + [("axes", np.int64, (MAX_DIMS + 1, 2)), ("salt", np.uint64)]
-)
-assert COPY.itemsize == sizeof(ws_copy) and TASK.itemsize == sizeof(ws_task)
+TASK_BYTES, FINDING_BYTES = sizeof(ws_task), sizeof(ws_finding)
+assert COPY.itemsize == sizeof(ws_copy)
 
 FAULTS = {
     WS_MALFORMED: "is malformed",

@@ -24,16 +24,23 @@ class Patcher:
             raise ValueError("a patcher's base and target must both be on the host, or on the same GPU")
         stretches = np.column_stack([old.offsets, old.nbytes, old.pointers, new.pointers])
         self._stretches = np.ascontiguousarray(stretches[old.nbytes > 0], np.int64)
+        self._on_device = None
         if device:
-            raise TransportError("deltas need weights in host memory")
+            from weightsync.deltas.device.patcher import DevicePatcher
+
+            self._on_device = DevicePatcher(device, self._stretches)
 
     def apply(self, patches: Sequence[bytes | memoryview]) -> None:
         """Makes the elements of the target that they cover those of the base plus their changes.
 
-        Any bytes are safe to pass. After a `TransportError`, the elements that they name are undefined in the target.
+        Their order is not kept, so no two should cover the same element. Any bytes are safe to pass. After a
+        `TransportError`, the elements that they name are undefined in the target.
         """
         try:
-            for patch in patches:
-                native.apply(self._stretches, patch)
+            if self._on_device:
+                self._on_device.apply(patches)
+            else:
+                for patch in patches:
+                    native.apply(self._stretches, patch)
         except native.Refused as fault:
             raise TransportError(f"a patch {fault}; this rank needs a dense copy") from None

@@ -41,6 +41,18 @@ class Pieces:
             raise IndexError(f"pieces {first} to {stop} are not all among {len(self)}")
         return slice(self.edges[first], self.edges[stop])
 
+    def starts(self) -> Ints:
+        """The offset of each packed piece, and of their end."""
+        return self.offsets[self.edges]
+
+    def numbers(self) -> Ints:
+        """Each copy's piece."""
+        return np.repeat(np.arange(len(self)), np.diff(self.edges))
+
+    def stride(self, nbytes: int) -> int:
+        """How many pieces make about that much."""
+        return max(nbytes * len(self) // max(int(self.offsets[-1]), nbytes), 1)
+
     def packing(self, addresses: Ints) -> records.Copies:
         """Copies from the sources to these addresses."""
         return chunks.packed(self.copies, "dst", addresses)

@@ -78,8 +78,14 @@ class HostScanner:
 
 
 def _scanner(pieces: Pieces, source_place: Place, place: Place, baselines: Ints | None, owner: object) -> Scanner:
-    if source_place or place:
-        raise TransportError("deltas need weights in host memory")
+    if source_place is not place:
+        from weightsync.deltas.device.ferry import Ferry
+
+        return Ferry(pieces, source_place, place, lambda packed: _scanner(packed, place, place, baselines, owner))
+    if place:
+        from weightsync.deltas.device.scanner import DeviceScanner
+
+        return DeviceScanner(place, pieces, baselines, owner)
     return HostScanner(pieces, baselines, owner)
 
 
@@ -91,6 +97,11 @@ def _same_destinations(ours: records.Copies, theirs: records.Copies) -> bool:
 
 
 def _allocate(nbytes: int, place: Place) -> tuple[object, int]:
+    if place:
+        from weightsync.deltas.device.workspace import allocate
+
+        mapping = allocate(place, nbytes, "the baseline of deltas", "keep the baseline in host memory")
+        return mapping, mapping.pointer
     # The kernel answers a request that is too large with the OOM killer, not with an error.
     available_bytes, limit = available_memory()
     if nbytes > available_bytes:

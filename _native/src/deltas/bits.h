@@ -8,7 +8,7 @@
 
 WS_INLINE int floor_log2(uint64_t value) { return 63 - __builtin_clzll(value); }
 WS_INLINE uint64_t low_bits(uint64_t value, int count) { return value & ((1ull << count) - 1); }
-WS_INLINE int gap_bits(int64_t words, int64_t count) { return floor_log2((uint32_t)(words - count) / (uint32_t)count | 1); }
+WS_INLINE int gap_bits(uint32_t words, uint32_t count) { return floor_log2((words - count) / count | 1); }
 
 /* |change| - 1, which is below 2^63. */
 WS_INLINE uint64_t excess(int64_t change) { return change < 0 ? ~change : change - 1; }
@@ -73,7 +73,9 @@ WS_INLINE uint8_t *encode_block(const ws_changes *changes, int64_t words, uint8_
 }
 
 /* At least STEP_BITS bits. Positions count bits from `in`. */
-WS_INLINE uint64_t peek(const uint8_t *in, int64_t position) { return LOAD(uint64_t, in + (position >> 3)) >> (position & 7); }
+WS_INLINE uint64_t peek(const uint8_t *in, int64_t position) {
+    return LOAD(uint64_t, in + (position >> 3)) >> (position & 7);
+}
 
 /* Gives 64 for any more than 63. */
 WS_INLINE int take_unary(const uint8_t *in, int64_t *position) {

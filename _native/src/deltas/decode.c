@@ -134,13 +134,18 @@ ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes) {
 
 static void add_task(const ws_reader *reader, ws_agenda *agenda) {
     const ws_copy *box = &reader->box;
-    int64_t width = width_of(reader->size), count = reader->changes.count;
+    int64_t count = reader->changes.count, run = reader->size, dim = box->ndim - 1;
+    if (box->dst_strides[dim] == run) run *= box->shape[dim--];
     ws_task *task = &agenda->tasks[agenda->num_tasks++];
-    *task = (ws_task){box->src, box->dst, reader->first / width, reader->nbytes / width, count, agenda->list_bytes,
-                      width, .salt = reader->salt};
-    if (reader->size > width) task->axes[0][0] = 2, task->axes[task->ndim++][1] = width;
-    for (int dim = box->ndim - 1; dim >= 0; dim--)
-        task->axes[task->ndim][0] = box->shape[dim], task->axes[task->ndim++][1] = box->dst_strides[dim];
+    *task = (ws_task){box->src, box->dst, reader->first, reader->nbytes, count, agenda->list_bytes,
+                      width_of(reader->size), .ndim = 1, .axes = {{run, 1}}, .salt = reader->salt};
+    int64_t edges = box->src | box->dst | reader->nbytes;
+    for (; dim >= 0; dim--) {
+        task->axes[task->ndim][0] = box->shape[dim];
+        task->axes[task->ndim++][1] = box->dst_strides[dim];
+        edges |= run | box->dst_strides[dim];
+    }
+    task->is_aligned = edges % 8 == 0;
     memcpy(agenda->list + task->offset, reader->changes.by, 8 * count);
     memcpy(agenda->list + task->offset + 8 * count, reader->changes.at, 2 * count);
     agenda->list_bytes += (10 * count + 7) / 8 * 8;

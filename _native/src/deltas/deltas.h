@@ -63,7 +63,8 @@ typedef enum { WS_ENCODED, WS_DENSE, WS_NO_MEMORY } ws_outcome;
  * whatever the outcome. If it is NULL the patches have no changes, and the outcome is never WS_DENSE. */
 ws_outcome ws_scan(const ws_copy *copies, int64_t count, const int64_t *baselines, ws_patches *patches);
 
-/* What a GPU found in one block. At `offset` in a list lie the changes, as words, and then their places, as u16. */
+/* What a GPU found in one block. At `offset` in a list lie the changes, as words, and from the next even
+ * byte on their places, as u16. */
 typedef struct {
     uint64_t sum;
     int64_t changes, offset;
@@ -90,10 +91,11 @@ typedef enum { WS_APPLIED, WS_MALFORMED, WS_OUTSIDE, WS_DIFFERS } ws_verdict;
 /* Takes any bytes. After a refusal the elements that the patch names are undefined. It fences its stores. */
 ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes);
 
-/* One block, for a GPU to apply. `base` and `target` point at the box, `first` and `count` are in words, and the
- * dimensions run innermost first, in words too. At `offset` lie the changes, as int64, and then their places, as u16. */
+/* One block, for a GPU to apply. `base` and `target` point at the box, which is one of bytes here: each axis is an
+ * extent and a stride, innermost first. `is_aligned` if the block is whole, aligned integers of 8 bytes on both sides.
+ * At `offset` in a list lie the changes, as int64, and then their places, as u16. */
 typedef struct {
-    int64_t base, target, first, count, changes, offset, width, ndim, axes[WS_MAX_DIMS + 1][2];
+    int64_t base, target, first, nbytes, changes, offset, width, is_aligned, ndim, axes[WS_MAX_DIMS + 1][2];
     uint64_t salt;
 } ws_task;
 

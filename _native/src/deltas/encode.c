@@ -161,11 +161,11 @@ ws_outcome ws_encode(const ws_copy *copies, int64_t count, const ws_finding *fin
     ws_writer writer = begin_piece(copies, count, list, patches);
     ws_changes changes;
     for (const ws_copy *copy = copies; copy < copies + count; copy++) {
-        int64_t total = bytes_of(copy);
+        int64_t total = bytes_of(copy), width = width_of(ws_itemsize(copy->dst_dtype));
         begin_box(&writer, copy);
         for (int64_t first = 0; first < total && writer.outcome == WS_ENCODED; first += WS_BLOCK_BYTES, findings++) {
             changes.count = findings->changes;
-            if (changes.count) BY_WIDTH(width_of(ws_itemsize(copy->dst_dtype)), widen, list + findings->offset, &changes);
+            if (changes.count) BY_WIDTH(width, widen, list + findings->offset, &changes);
             add_block(&writer, first, smaller(total - first, WS_BLOCK_BYTES), findings->sum, &changes);
         }
     }

@@ -1,0 +1,1 @@
+"""Deltas in GPU memory. The GPU compares, digests and scatters, and the host codes the bits."""
