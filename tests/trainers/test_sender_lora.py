@@ -1,0 +1,123 @@
+"""PEFT models through a real Sender and Receiver, against PEFT's own merge."""
+
+import re
+from copy import deepcopy
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import weightsync as ws
+from tests.channels import PATIENCE_S, Channel
+from tests.channels import channel as channel
+from tests.trainers.test_sender_models import address as address
+from tests.trainers.test_sender_models import assert_same_model, wiped
+from tests.weightsync.weights.reference import snapshot
+from tests.weightsync.weights.test_adapters import lora
+from tests.weightsync.weights.test_merging import llama, merged_by_peft, network, parallelised, seeded, step
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["unmerged", "merged in place"])
+def test_the_adapter_is_applied_once_though_the_source_changes_in_flight(channel, in_place):
+    model = seeded(lora(nn.Sequential(nn.Linear(8, 8, bias=False)), ["0"]))
+    layer, served = model.get_base_model()[0], wiped(nn.Sequential(nn.Linear(8, 8, bias=False)))
+    sender = channel.sender(model)
+    receiver = channel.receiver(served, mode="inplace")  # Nothing is written until it asks, which holds the link.
+    for version in (1, 2, 3):
+        expected = layer.weight + 2 * (layer.lora_B.default.weight @ layer.lora_A.default.weight)
+        if in_place:
+            model.merge_adapter()
+        future = sender.sync_async()
+        if in_place:
+            model.unmerge_adapter()
+        step(model)
+        assert not future.done()
+        assert receiver.swap(version) == future.result(PATIENCE_S).version
+        assert_same_model(served.state_dict(), {"0.weight": expected})
+
+
+def test_adapters_may_be_disabled_and_merged_between_syncs(channel):
+    base, served = seeded(llama()), wiped(llama())
+    original = snapshot(base)
+    model = lora(base, ["q_proj"], modules_to_save=["lm_head"])
+    sender, receiver = channel.sender(model), channel.receiver(served)
+
+    def assert_delivers(expected):
+        receiver.swap(sender.sync().version)
+        assert_same_model(served.state_dict(), expected)
+
+    step(model)
+    merged = snapshot(merged_by_peft(model))
+    assert_delivers(merged)
+    with model.disable_adapter():
+        assert_delivers(original)
+        assert_delivers(original)
+    assert_delivers(merged)
+    model.merge_adapter()
+    assert_delivers(merged)
+
+
+def test_a_tied_rollout_takes_tied_adapters_only(channel):
+    served = wiped(llama(tie_word_embeddings=True))
+    receiver = channel.receiver(served)
+    with pytest.raises(ws.PlanError, match="in the same memory as"):
+        channel.sender(lora(llama(tie_word_embeddings=True), ["lm_head"])).sync()
+    model = seeded(lora(llama(tie_word_embeddings=True), ["embed_tokens"], ensure_weight_tying=True))
+    receiver.swap(channel.sender(model).sync().version)
+    embed = model.get_input_embeddings()
+    assert served.lm_head.weight.equal(embed.base_layer.weight + embed.get_delta_weight("default"))
+
+
+def test_a_receiver_refuses_an_unmerged_adapter(channel):
+    with pytest.raises(ws.PlanError, match=r"active but not merged.*adapter_shards"):
+        channel.receiver(lora(llama(), ["q_proj"]))
+
+
+def train_and_serve(layout, options):
+    model, served, seen = parallelised(network(), layout), wiped(merged_by_peft(network()).bfloat16()), []
+    with Channel(**options) as channel:
+        receiver = channel.receiver(served) if dist.get_rank() == 0 else None
+        sender = channel.sender(model)
+        for version in (1, 2):
+            step(model)
+            sender.sync()
+            if receiver and receiver.swap(version):
+                seen.append(snapshot(served))
+    return seen
+
+
+@pytest.mark.parametrize("layout", ["hsdp", "fsdp over tp"])
+def test_a_sharded_model_is_merged_on_its_way(workers, address, layout):
+    seen, model = workers.run(train_and_serve, 4, layout, {"store": address})[0], network()
+    assert len(seen) == 2
+    for served in seen:
+        step(model)
+        assert_same_model(served, merged_by_peft(model).state_dict())
+
+
+def test_the_manuals_examples_run():
+    manual = (Path(__file__).parents[2] / "docs/lora.md").read_text()
+    merged, alone = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+
+    @torch.no_grad()
+    def train(model):
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(torch.randint(1, 99, parameter.shape))
+
+    names = {"ws": ws, "peft": peft, "train": train, "base": llama(), "served": wiped(llama())}
+    names["store"] = dist.HashStore()
+    exec(merged, names)
+    with names["sender"], names["receiver"]:
+        assert_same_model(names["served"].state_dict(), merged_by_peft(names["model"]).state_dict())
+
+    names["served_with_adapter"] = deepcopy(names["model"])
+    train(names["model"])
+    exec(alone, names)
+    with names["sender"], names["receiver"]:
+        assert_same_model(names["served_with_adapter"].state_dict(), names["model"].state_dict())
