@@ -111,6 +111,12 @@ cdef class Hub:
     def forget(self, uint32_t imm):
         ws_counter_forget(self.hub, imm)
 
+    def clear(self):
+        ws_counter_clear(self.hub)
+
+    def add(self, uint32_t imm):
+        ws_counter_arrive(self.hub, ws_signal(group=0, share=WS_WHOLE, imm=imm, reserved=0), 0)
+
     def read(self, uint32_t imm):
         return ws_counter_read(self.hub, imm)
 

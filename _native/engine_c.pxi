@@ -80,6 +80,8 @@ cdef extern from "port.h" nogil:
     void ws_counter_expect(ws_hub *, uint32_t imm, uint64_t count, uint64_t ticket)
     bint ws_counter_withdraw(ws_hub *, uint32_t imm, uint64_t ticket)
     void ws_counter_forget(ws_hub *, uint32_t imm)
+    void ws_counter_arrive(ws_hub *, ws_signal signal, uint64_t region_key)
+    void ws_counter_clear(ws_hub *)
     uint64_t ws_counter_read(ws_hub *, uint32_t imm)
 
     ws_op *ws_op_message(uint64_t ticket, const char *message, int64_t nbytes)

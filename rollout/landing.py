@@ -3,15 +3,17 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from weakref import WeakKeyDictionary, ref
 
-from weightsync import claims
+from weightsync import claims, notes
 from weightsync.channel.station import FAREWELL_S, Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Descriptor, Region
 from weightsync.engine.gpus import Mark
 from weightsync.protocol.messages import Failure, Offer, immediate
 from weightsync.rollout.audit import Auditor
-from weightsync.rollout.modes import Buffers
+from weightsync.rollout.modes import Buffers, Memory
+from weightsync.rollout.streams import Streams
 
 
 class Landing:
@@ -24,7 +26,19 @@ class Landing:
         self._swapping = threading.Lock()
         self._kernels: list[Future[None]] = []
         self._auditor = Auditor(station, buffers.manifest, self._allocator)
+        self._streams = Streams(station, self._allocator)
+        self._contents: WeakKeyDictionary[Memory, int] = WeakKeyDictionary()
+        """The version that has last landed in each."""
         station.listen(claims.PREFIX, self._auditor.receive)
+        station.listen(notes.PREFIX, self._streams.receive)
+
+    @property
+    def moved(self) -> int:
+        return self._streams.moved
+
+    @property
+    def fits(self) -> bool:
+        return self._streams.fits
 
     @property
     def is_in_use(self) -> bool:
@@ -40,18 +54,32 @@ class Landing:
     def open(self, offer: Offer, count: int, landed: Callable[[Failure | None], None]) -> Descriptor:
         spare = self._buffers.memories[0]
         target = self._regions[id(spare)].descriptor
-        if offer.witnesses:
-            landed = self._auditor.open(offer, target.key, spare, landed)
-        self._report(self._station.engine.counter.expect(immediate(offer.version), count), landed)
+        audit = self._auditor.open(offer, target.key, spare, landed) if offer.witnesses else landed
+        bases = {self._contents[each]: each for each in reversed(self._buffers.memories) if each in self._contents}
+        self._contents.pop(spare, None)
+        self._streams.open(offer, target, spare, bases, landed)
+
+        filled = ref(spare)  # The callback is in a cycle, which must not keep memory that has been given up.
+
+        def counted(failure: Failure | None) -> None:
+            if failure or not self.fits:
+                landed(failure)
+            elif memory := filled():
+                self._contents[memory] = offer.version
+                audit(None)
+
+        self._report(self._station.engine.counter.expect(immediate(offer.version), count), counted)
         return target
 
-    def fence(self, version: int, replaced: Callable[[Failure | None], None]) -> None:
+    def fence(self, replaced: Callable[[Failure | None], None]) -> None:
         engine = self._station.engine
         self._auditor.close()
+        self._streams.close()
         for spare in self._buffers.memories[:1]:  # There is none if the last fence found no memory.
+            self._contents.pop(spare, None)
             if region := self._regions.pop(id(spare), None):
                 region.close()
-        engine.counter.forget(immediate(version))
+        engine.counter.clear()
 
         def replace() -> None:
             self._buffers.drop_spare()
@@ -71,6 +99,7 @@ class Landing:
     def close(self) -> None:
         """After the station."""
         self._auditor.close()
+        self._streams.close()
         self._allocator.stop(FAREWELL_S)
         with self._swapping:
             self._buffers.close()

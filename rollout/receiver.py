@@ -69,7 +69,7 @@ class Receiver:
             self._landing = landing = Landing(station, self._buffers)
             inplace = self.mode == "inplace"
             terms = 'mode="inplace"' if inplace else "a mode with a spare buffer"
-            listing = station.meet(self._buffers.manifest, rank, world_size, terms)
+            listing = station.meet(self._buffers.manifest, rank, world_size, terms, can_relay=not inplace)
         except BaseException:
             station.close()
             if landing:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from weightsync._native.copies import Copies
 from weightsync.engine import gpus
+from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.layout import Layout
 from weightsync.manifest import Ints, Manifest, Mask
 from weightsync.places import Place, by_place
@@ -24,12 +25,14 @@ class Placement:
     pointers: Ints
     places: dict[Place, Mask]
     """Which segments each place holds."""
+    frozen: frozenset[str]
+    """The names that are not expected to change."""
 
     @classmethod
-    def of(cls, layout: Layout) -> Self:
+    def of(cls, layout: Layout, frozen: frozenset[str]) -> Self:
         holders = [gpus.holding(segment.storage) for segment in layout.segments]
         places = {place: np.array([holder is place for holder in holders]) for place in by_place(layout.shards)}
-        return cls(layout.manifest, *layout.table(), places)
+        return cls(layout.manifest, *layout.table(), places, frozen)
 
     def extended(self, place: Place, addresses: Ints, pointers: Ints) -> Self:
         """With more segments, on one of its places."""
@@ -59,6 +62,14 @@ class Placement:
         copies = route.copy()
         copies["src"] = self.pointers_to(route["src"])
         return copies, self.sort(route["src"])
+
+    def is_frozen(self, addresses: Ints) -> Mask:
+        """Whether each is in a segment that holds nothing but frozen weights and their scales."""
+        manifest, is_trained = self.manifest, np.full(len(self.addresses), not self.frozen)
+        if self.frozen:
+            trained = np.array([name.removesuffix(SCALE_SUFFIX) not in self.frozen for name in manifest.names])
+            is_trained[self._segments(manifest.addresses[trained & manifest.occupied])] = True
+        return np.asarray(~is_trained[self._segments(addresses)])
 
     def _segments(self, addresses: Ints) -> NDArray[np.intp]:
         return self.addresses.searchsorted(addresses, side="right") - 1

@@ -1,5 +1,6 @@
 """This rank's routes to each replica: planned once, in the background, and replayed at every sync."""
 
+import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -7,22 +8,33 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
 from weightsync import plan
 from weightsync._native.copies import Copies
 from weightsync.channel.descriptors import LINKS_PER_ROUTE, require_links
+from weightsync.channel.directory import Group
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
-from weightsync.engine import Batch, Descriptor, Link, Share, split
-from weightsync.errors import TransportError
+from weightsync.engine import Descriptor, Link
+from weightsync.engine.topology.interfaces import is_on_link
+from weightsync.errors import TransportError, WeightSyncError
 from weightsync.manifest import Manifest
-from weightsync.protocol.messages import Failure, Peer, immediate
+from weightsync.protocol.delivery import Proof
+from weightsync.protocol.messages import Failure, Peer, Write
+from weightsync.protocol.relays import Site
+from weightsync.trainers.paths import Path, Plain
 from weightsync.trainers.placement import Placement
+from weightsync.trainers.scanning import Cut, Scans
+from weightsync.trainers.shift import Shift
+from weightsync.trainers.streaming import Course, Stream
 from weightsync.trainers.supply import Supplies, Supply
 
 T = TypeVar("T")
+
+# Without the roster, `sync_async` takes a snapshot.
+ROSTER_PATIENCE_S = 0.2
+_TOO_LATE = "it joined after sync_async() had let go of the weights, and gets the next version"
 
 
 @dataclass
@@ -43,25 +55,21 @@ class Survey(NamedTuple):
     manifests: list[Manifest]
 
 
-@dataclass(eq=False)
-class _Path:
-    """A link to one region, and the route along it, prepared for each place where the weights have been read.
-
-    A route has a batch for the weights on the host, and one for those on each GPU. They share one count.
-    """
-
-    link: Link
-    batches: WeakKeyDictionary[Placement, list[Batch]] = field(default_factory=WeakKeyDictionary)
+class _Ranks(NamedTuple):
+    group: Group
+    manifests: list[Manifest]
 
 
 @dataclass(eq=False)
 class _Replica:
-    ranks: Future[tuple[list[Peer], list[Manifest]]]
+    ranks: Future[_Ranks]
     routes: dict[int, Copies] = field(default_factory=dict)
     """By rollout rank, for those that this rank writes to."""
     supply: Supply | None = None
     """What they read."""
-    paths: dict[int, dict[int, _Path]] = field(default_factory=dict)
+    cuts: dict[int, Cut] = field(default_factory=dict)
+    """The last that were used, which keep their baselines alive."""
+    paths: dict[int, dict[int, Path]] = field(default_factory=dict)
     """By rollout rank and region key, the oldest first."""
     writing: list[Link] | None = None
     """None while the write is being prepared."""
@@ -72,20 +80,45 @@ class _Replica:
 class Routes:
     """The protocol's `Writer`. Public methods are called inside `with station:`, unless they say otherwise."""
 
-    def __init__(self, station: Station, rank: int, listing: Listing) -> None:
-        self._station, self._rank, self._supplies = station, rank, Supplies(station, rank, listing)
-        self.planner = Worker("planner")
-        self.workers = self.planner, self._supplies.worker
+    def __init__(self, station: Station, rank: int, listing: Listing, scans: Scans) -> None:
+        self._station, self._rank, self._group = station, rank, listing.group
+        self._supplies, self._scans = Supplies(station, rank, listing), scans
+        self.planner, self._reader = Worker("planner"), Worker("reader")
+        self.workers = self.planner, self._reader
         self._replicas: dict[int, _Replica] = {}
-        self._placement: Placement | None = None
+        self._shift: Shift | None = None
         self._tally = Tally()
 
+    def shift(self, placement: Placement) -> Shift:
+        return Shift(self._reader, placement)
+
     @contextmanager
-    def reading(self, placement: Placement) -> Iterator[Tally]:
-        """Around a round, and outside `with station:`. Its writes read from there."""
-        self._placement, self._tally = placement, Tally()
-        with self._supplies.shift():
+    def working(self, shift: Shift) -> Iterator[Tally]:
+        """Around a round, and outside `with station:`."""
+        self._shift, self._tally = shift, Tally()
+        try:
             yield self._tally
+        finally:
+            shift.end()
+            self._supplies.end_round()
+
+    def baselines(self, placement: Placement, min_replicas: int) -> list[Cut]:
+        """Outside `with station:`. All routes, if each keeps a baseline and no replica is known to be without one."""
+        station = self._station
+        with station.lock:
+            replicas = dict(self._replicas)
+            paths = [path for each in replicas.values() for by_key in each.paths.values() for path in by_key.values()]
+        if not paths or len(replicas) < min_replicas:
+            return []
+        if not all(self._scans.keeps_baseline(path.link.transport) for path in paths):
+            return []
+        try:
+            roster = station.store_worker.submit(station.directory.roster).result(ROSTER_PATIENCE_S)
+        except (WeightSyncError, TimeoutError):
+            return []
+        if any(entry.lead.key not in replicas for entry in roster.replicas.values()):
+            return []
+        return self.planner.submit(partial(self._cut_all, list(replicas.values()), placement)).result()
 
     @property
     def is_writing(self) -> bool:
@@ -96,15 +129,22 @@ class Routes:
         replica = self._replicas.get(key)
         if not replica or not replica.ranks.done() or replica.ranks.exception():
             return None
-        peers = replica.ranks.result()[0]
+        lead = replica.ranks.result().group.lead
         used = {path.link.transport for paths in replica.paths.values() for path in paths.values()}
-        return "+".join(sorted(used)) or self._station.engine.transport_to(peers[0])
+        return "+".join(sorted(used)) or self._station.engine.transport_to(lead)
 
-    def prove(self, key: int) -> tuple[int, ...]:
-        """On the planner's thread: how many trainer ranks write to each of a replica's ranks."""
-        peers, manifests = self._fetched(self._fetch(key))
-        self._station.engine.transport_to(peers[0])
-        return tuple(map(len, plan.prove(self._supplies.sources_for(manifests), manifests)))
+    def prove(self, key: int) -> Proof:
+        """On the planner's thread."""
+        group, manifests = self._fetched(self._fetch(key))
+        transport = self._station.engine.transport_to(group.lead)
+        counts = tuple(map(len, plan.prove(self._supplies.sources_for(manifests), manifests)))
+        if transport == "shm" or not all(member.can_relay for member in group.members):
+            return Proof(counts)
+        layout = hashlib.sha256("".join(member.manifest for member in group.members).encode()).hexdigest()
+        is_near = transport != "tcp" or is_on_link(group.lead.host)
+        return Proof(
+            counts, Site(layout, group.lead.host, group.gbps(transport), self._group.gbps(transport) * is_near)
+        )
 
     # ---- Writer ----
 
@@ -117,15 +157,16 @@ class Routes:
 
     def write(
         self,
-        replica: int,
-        version: int,
-        targets: Sequence[Descriptor],
+        order: Write,
+        onward: Sequence[Write],
         done: Callable[[Failure | None], None],
         on_start: Callable[[Survey], None] | None = None,
     ) -> None:
-        station, known, plain = self._station, self._replica(replica), self._placement
-        assert plain
-        known.ticket, known.writing = (ticket := object()), None
+        station, known, shift = self._station, self._replica(order.replica), self._shift
+        assert shift
+        known.ticket, known.writing, plain = (ticket := object()), None, shift.placement
+        # Frozen weights need only be vouched for, once the replica has them.
+        needs_stream = bool(onward or (order.base and plain.frozen))
 
         def finish(error: BaseException | None) -> None:
             if known.ticket is ticket:
@@ -141,29 +182,35 @@ class Routes:
 
             station.when_done(future, go_on)
 
-        def fill(routes: list[list[Batch]]) -> None:
+        def fill(routes: list[Plain | Course]) -> None:
             assert known.supply
-            if filled := known.supply.fill(version, plain):
+            is_scanned = all(isinstance(each, Course) and each.cut.is_scanned(shift) for each in routes)
+            if shift.is_scanned and (known.supply.quantises or not is_scanned):
+                finish(TransportError(_TOO_LATE))
+            elif filled := known.supply.fill(order.version, plain, shift):
                 after(filled, lambda _: start(routes))
             else:
                 start(routes)
 
-        def start(routes: list[list[Batch]]) -> None:
+        def start(routes: list[Plain | Course]) -> None:
             assert known.supply
             if on_start:
-                on_start(Survey(known.supply.sources, known.supply.place(plain), *known.ranks.result()))
-            self._submit(known, routes, version, finish)
+                group, manifests = known.ranks.result()
+                on_start(Survey(known.supply.sources, known.supply.place(plain), group.mailboxes, manifests))
+            self._send(known, routes, [order, *onward], shift, finish)
 
-        if (routes := self._prepared(known, plain, targets)) is not None:
+        if (routes := self._prepared(known, plain, order.targets, needs_stream)) is not None:
             fill(routes)
         else:
-            after(self.planner.submit(lambda: self._prepare(known, plain, targets, ticket)), fill)
+            after(self.planner.submit(partial(self._prepare, known, plain, order.targets, needs_stream, ticket)), fill)
 
     def moved(self, replica: int) -> int | None:
         known = self._replicas.get(replica)
         if not known or self.hindrance(replica):
             return 0
-        return None if known.writing is None else sum(link.steps for link in known.writing)
+        if known.writing is None or not self._shift:
+            return None
+        return sum(link.steps for link in known.writing) + self._shift.steps
 
     def hindrance(self, replica: int) -> str | None:
         known = self._replicas.get(replica)
@@ -178,36 +225,47 @@ class Routes:
     # ---- Replaying ----
 
     def _prepared(
-        self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor]
-    ) -> list[list[Batch]] | None:
+        self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor], needs_stream: bool
+    ) -> list[Plain | Course] | None:
         if not replica.supply or replica.supply.plain != placement.manifest:
             return None
         try:
             paths = [replica.paths[rank][targets[rank].key] for rank in replica.routes]
-            return (
-                None if any(path.link.broken.done() for path in paths) else [path.batches[placement] for path in paths]
-            )
+            if any(path.link.broken.done() for path in paths):
+                return None
+            return [path.prepared[placement][needs_stream or self._keeps_baseline(path)] for path in paths]
         except LookupError:
             return None
 
-    def _submit(
-        self, replica: _Replica, routes: list[list[Batch]], version: int, finish: Callable[[BaseException | None], None]
-    ) -> None:
-        replica.writing = [batches[0].link for batches in routes]
-        self._tally.began_at = self._tally.began_at or time.monotonic()
-        tally, left = self._tally, {batch for batches in routes for batch in batches}
+    def _keeps_baseline(self, path: Path) -> bool:
+        return self._scans.keeps_baseline(path.link.transport)
 
-        def written(batch: Batch, future: Future[None]) -> None:
-            left.remove(batch)
+    def _send(
+        self,
+        replica: _Replica,
+        routes: list[Plain | Course],
+        chain: list[Write],
+        shift: Shift,
+        finish: Callable[[BaseException | None], None],
+    ) -> None:
+        replica.writing = [route.link for route in routes]
+        self._tally.began_at = self._tally.began_at or time.monotonic()
+        tally, left = self._tally, len(routes)
+
+        def written(sent: Plain | Stream, future: Future[None]) -> None:
+            nonlocal left
+            left -= 1
+            tally.nbytes += sent.nbytes
             if future.exception() or not left:
                 finish(future.exception())
 
-        imm = immediate(version)
-        for batches in routes:
-            shares: Sequence[int | Share] = split(imm, len(batches)) if len(batches) > 1 else [imm]
-            for batch, share in zip(batches, shares, strict=True):
-                tally.nbytes += batch.nbytes
-                self._station.when_done(batch.submit(imm=share), partial(written, batch))
+        for rank, route in zip(replica.routes, routes, strict=True):
+            if isinstance(route, Plain):
+                self._station.when_done(route.send(chain[0].version), partial(written, route))
+            else:
+                targets = [each.targets[rank] for each in chain] if len(chain) > 1 else []
+                stream = Stream(route, self._rank, chain[0], targets, shift)
+                self._station.when_done(stream.sent, partial(written, stream))
         if not routes:
             finish(None)
 
@@ -219,16 +277,16 @@ class Routes:
             known = self._replicas[key] = _Replica(self._fetch(key))
         return known
 
-    def _fetch(self, key: int) -> Future[tuple[list[Peer], list[Manifest]]]:
+    def _fetch(self, key: int) -> Future[_Ranks]:
         directory = self._station.directory
 
-        def fetch() -> tuple[list[Peer], list[Manifest]]:
+        def fetch() -> _Ranks:
             group = directory.group(key)
-            return group.mailboxes, directory.manifests(group)
+            return _Ranks(group, directory.manifests(group))
 
         return self._station.store_worker.submit(fetch)
 
-    def _fetched(self, ranks: Future[tuple[list[Peer], list[Manifest]]]) -> tuple[list[Peer], list[Manifest]]:
+    def _fetched(self, ranks: Future[_Ranks]) -> _Ranks:
         try:
             return ranks.result(self._station.node.timeout_s)
         except TimeoutError:
@@ -236,7 +294,7 @@ class Routes:
 
     def _route(self, replica: _Replica) -> Supply:
         if not replica.supply or replica.supply.plain != self._supplies.own:
-            wanted = self._fetched(replica.ranks)[1]
+            wanted = self._fetched(replica.ranks).manifests
             supply = self._supplies.supply_for(wanted)
             by_manifest = {each: plan.route(supply.sources, self._rank, each) for each in set(wanted)}
             # Each trainer rank starts at another rollout rank, so that none has all writers at once.
@@ -248,25 +306,46 @@ class Routes:
         return replica.supply
 
     def _prepare(
-        self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor], ticket: object
-    ) -> list[list[Batch]]:
+        self, replica: _Replica, placement: Placement, targets: Sequence[Descriptor], needs_stream: bool, ticket: object
+    ) -> list[Plain | Course]:
         self._supplies.follow(placement.manifest)
         supplied = self._route(replica).place(placement)
         if not replica.paths:
             require_links(self._station.engine, self._links_to_come(replica))
-        batches = []
+        routes = []
         for rank, route in replica.routes.items():
             with self._station.lock:
                 if replica.ticket is not ticket:
                     return []
                 path = self._path(replica.paths.setdefault(rank, {}), targets[rank])
-            if placement not in path.batches:
-                copies, places = supplied.resolve(route)
-                path.batches[placement] = [
-                    path.link.prepare(copies[rows], device=device, ordered=False) for device, rows in places.items()
-                ]
-            batches.append(path.batches[placement])
-        return batches
+            prepared, is_stream = path.prepared.setdefault(placement, {}), needs_stream or self._keeps_baseline(path)
+            if is_stream and is_stream not in prepared:
+                prepared[is_stream] = Course(path.link, self._cut(replica, rank, supplied, path.link.transport))
+            elif is_stream not in prepared:
+                prepared[is_stream] = Plain(path.link, route, supplied)
+            routes.append(prepared[is_stream])
+        return routes
+
+    def _cut(self, replica: _Replica, rank: int, supplied: Placement, transport: str) -> Cut:
+        wanted = replica.ranks.result().manifests[rank]
+        cut = replica.cuts[rank] = self._scans.cut(replica.routes[rank], wanted, supplied, transport)
+        return cut
+
+    def _cut_all(self, replicas: Sequence[_Replica], placement: Placement) -> list[Cut]:
+        """Quantising takes the other ranks, and so cannot be done ahead of the round."""
+        self._supplies.follow(placement.manifest)
+        if any(not each.supply or self._route(each).quantises for each in replicas):
+            return []
+        transport_to = self._station.engine.transport_to
+        routes = [
+            (each, rank, transport_to(each.ranks.result().group.members[rank].mailbox))
+            for each in replicas
+            for rank in each.routes
+        ]
+        if not all(self._scans.keeps_baseline(transport) for _, _, transport in routes):
+            return []
+        cuts = [self._cut(each, rank, placement, transport) for each, rank, transport in routes]
+        return cuts if all(cut.is_kept for cut in cuts) else []
 
     def _links_to_come(self, newcomer: _Replica) -> int:
         """With those that the replicas before it have yet to open, so that it cannot take their descriptors."""
@@ -274,11 +353,11 @@ class Routes:
             replicas = [newcomer, *(each for each in self._replicas.values() if each.paths)]
             return sum(LINKS_PER_ROUTE - len(each.paths.get(rank, ())) for each in replicas for rank in each.routes)
 
-    def _path(self, paths: dict[int, _Path], target: Descriptor) -> _Path:
+    def _path(self, paths: dict[int, Path], target: Descriptor) -> Path:
         for key in [key for key, path in paths.items() if path.link.broken.done()]:
             paths.pop(key).link.close()
         known = paths.pop(target.key, None)
-        paths[target.key] = known or _Path(self._station.engine.connect(target))
+        paths[target.key] = known or Path(self._station.engine.connect(target))
         if len(paths) > LINKS_PER_ROUTE:  # A link to an older region leads nowhere.
             paths.pop(next(iter(paths))).link.close()
         return paths[target.key]

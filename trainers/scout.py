@@ -8,6 +8,7 @@ from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.status import publish
 from weightsync.channel.store import StoreDown
+from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Failure
 from weightsync.protocol.roster import Roster
 from weightsync.protocol.trainer_lead import SUPERSEDED, TrainerLead
@@ -40,8 +41,8 @@ class Scout:
 
         station.store_worker.submit(reserve)
 
-    def prove(self, replica: int, done: Callable[[tuple[int, ...] | Failure], None]) -> None:
-        def proven(proof: Future[tuple[int, ...]]) -> None:
+    def prove(self, replica: int, done: Callable[[Proof | Failure], None]) -> None:
+        def proven(proof: Future[Proof]) -> None:
             error = proof.exception()
             done(Failure.of(error) if error else proof.result())
 

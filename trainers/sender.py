@@ -24,7 +24,9 @@ from weightsync.trainers.monitor import Monitor
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.renaming import Rename
 from weightsync.trainers.routes import Routes, Tally
+from weightsync.trainers.scanning import Delta, Scans
 from weightsync.trainers.scout import Scout
+from weightsync.trainers.shift import Shift
 from weightsync.trainers.source import Source
 from weightsync.trainers.witness import Witness
 from weightsync.weights import Weights
@@ -59,6 +61,9 @@ class Sender:
 
     `rename` gives the rollouts' names for the trainer's. It is a mapping from names, or their dotted prefixes, to what
     replaces them, or a function of a name. None leaves a tensor out.
+
+    `delta` says where only the changes since the last version are sent, which takes a copy of what was sent: with
+    "auto", between hosts. "host" is the same, with that copy in host memory. True is everywhere, and False nowhere.
     """
 
     def __init__(
@@ -74,9 +79,12 @@ class Sender:
         timeout: float = 60.0,
         rename: Rename | None = None,
         verify: bool = False,
+        delta: Delta = "auto",
     ) -> None:
         rank, world_size = _place_in_group(rank, world_size)
         min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
+        scans = Scans(delta)
+        self._min_replicas, self._verifies = min_replicas, verify
         self._source = Source(weights, rename)
         self._station = station = Station(channel, store, transport, timeout, replica=None, gpu=self._source.gpu)
         try:
@@ -86,7 +94,7 @@ class Sender:
             station.close()
             raise
         self._epoch = listing.entry.epoch
-        self._routes = Routes(station, rank, listing)
+        self._routes = Routes(station, rank, listing, scans)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
         self._skipping: Future[None] | None = None
@@ -153,32 +161,46 @@ class Sender:
             if error and not was_read:
                 raise error
 
-    def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Placement, int | None, float]:
+    def _prepare(self, step: int | None, *, snapshot: bool) -> tuple[Shift, int | None, float]:
         self._station.check_open()
         try:
             step = None if step is None else arguments.integer("step", step, -arguments.INT64_MAX)
             self._settle()
             called_at = time.monotonic()
             with span("sync.prepare"):
-                return self._source.place(snapshot=snapshot), step, called_at
+                live = self._source.place()
+                return self._let_go(live) if snapshot else self._routes.shift(live), step, called_at
         except BaseException as error:
             # The other ranks may be in this round. Queued, since Ctrl-C can leave the last one still running.
             self._skipping = self._background.submit(partial(self._skip, Failure.of(error)))
             raise
+
+    def _let_go(self, live: Placement) -> Shift:
+        """Copies the weights: into the baselines if those have all that will be sent, and else into a snapshot."""
+        cuts = [] if self._verifies else self._routes.baselines(live, self._min_replicas)
+        if not cuts:
+            return self._routes.shift(self._source.snapshot())
+        self._source.drop_snapshot()
+        self._source.await_kernels()
+        shift = self._routes.shift(live)
+        shift.is_scanned = True
+        for cut in cuts:
+            cut.scan(shift)
+        return shift
 
     def _skip(self, failure: Failure) -> None:
         with self._station:
             self._rank.skip(failure)
         self._monitor.ended(Outcome(failure=failure), None, 0, {})
 
-    def _round(self, source: Placement, step: int | None, called_at: float) -> SyncReport:
+    def _round(self, shift: Shift, step: int | None, called_at: float) -> SyncReport:
         try:
             self._source.await_kernels()
         except BaseException as error:
             self._skip(Failure.of(error))
             raise
         ready_at = time.monotonic()
-        with self._routes.reading(source) as tally, self._station:
+        with self._routes.working(shift) as tally, self._station:
             self._station.check_open()
             self._rank.failure = None
             self._rank.enter(step)

@@ -32,39 +32,53 @@ class Source:
         self.manifest = layout.manifest
         """As it was at first. The boxes must stay; the memory behind them may move."""
         self.gpu = main_gpu(layout.shards)
-        self._live: Placement | None = Placement.of(layout)
+        self._live: Placement | None = Placement.of(layout, self._frozen)
         self._devices = [place for place in self._live.places if place]
         self._snapshot = _Snapshot()
         self._marks: list[gpus.Mark] = []
 
-    def place(self, *, snapshot: bool) -> Placement:
-        """Where to read this version, after `await_kernels`: in the weights themselves, or in a copy made now."""
+    def place(self) -> Placement:
+        """Where the weights are. They may be read after `await_kernels`."""
         if self._live is None or self._watch.changed():
             self._live = None
             layout = self._look()
             if not layout.manifest.same_boxes(self.manifest):
                 raise PlanError(_what_changed(self.manifest, layout.manifest))
-            live = Placement.of(layout)
+            live = Placement.of(layout, self._frozen)
             for device in self._devices if None in live.places else ():
                 gpus.Mark(device).wait()  # Weights that have just been offloaded may still be on their way.
             self._live, self._devices = live, [place for place in live.places if place]
             self._snapshot.keep_only(live)
         self._watch.refresh()
-        placement = self._snapshot.take(self._live) if snapshot else self._live
+        self._marks = [gpus.Mark(device) for device in self._devices]
+        return self._live
+
+    def snapshot(self) -> Placement:
+        """After `place`: the same for a copy that is made now."""
+        assert self._live
+        placement = self._snapshot.take(self._live)
         self._marks = [gpus.Mark(device) for device in self._devices]
         return placement
 
     def await_kernels(self) -> None:
-        """Waits, on any thread, for the work that was on the current streams at the end of `place`."""
+        """Waits, on any thread, for the work that was on the current streams at the end of `place` or `snapshot`."""
         for mark in self._marks:
             mark.wait()
 
-    def close(self) -> None:
-        """Frees the snapshot, which nothing may read any more."""
+    def drop_snapshot(self) -> None:
+        """Nothing may be reading it."""
         self._snapshot = _Snapshot()
 
+    def close(self) -> None:
+        self.drop_snapshot()
+        self._watch.release()
+
     def _look(self) -> Layout:
-        shards = with_scales(self._renamed(self._watch.shards()))
+        found = self._watch.shards()
+        shards = with_scales(self._renamed(found))
+        self._frozen = frozenset(
+            each.name for each in self._renamed([s for s in found if s.name in self._watch.frozen])
+        )
         if unloaded := [shard.name for shard in shards if shard.tensor.is_meta]:
             raise PlanError(
                 [f"{name}: it is on the meta device, so it has no values; load it first" for name in unloaded]

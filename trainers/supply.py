@@ -1,8 +1,7 @@
 """What a trainer rank's routes read: its weights as they are, or with some of them quantised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from weakref import WeakValueDictionary
@@ -10,7 +9,6 @@ from weakref import WeakValueDictionary
 from weightsync import plan
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
-from weightsync.channel.worker import Worker
 from weightsync.manifest import Manifest
 from weightsync.plan.quantised import Recipe, following, recipe_for
 from weightsync.trainers.exchange import Exchange
@@ -26,16 +24,19 @@ class Supply:
     plain: Manifest
     """This rank's weights."""
     sources: plan.Sources
-    _supplies: "Supplies"
     _quantising: Quantising | None
 
     def place(self, plain: Placement) -> Placement:
         """Where this rank's part of `sources` lies. The first call for a placement is on the planner's thread."""
         return self._quantising.place(plain) if self._quantising else plain
 
-    def fill(self, version: int, plain: Placement) -> Future[None] | None:
+    def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None] | None:
         """Inside `with station:`. If there is work to do before the routes can be read, its future."""
-        return self._quantising.fill(version, plain, self._supplies.current) if self._quantising else None
+        return self._quantising.fill(version, plain, shift) if self._quantising else None
+
+    @property
+    def quantises(self) -> bool:
+        return self._quantising is not None
 
     @property
     def hindrance(self) -> str | None:
@@ -43,11 +44,9 @@ class Supply:
 
 
 class Supplies:
-    """Its methods run on the planner's thread, except `shift`."""
+    """Its methods run on the planner's thread, except `end_round`."""
 
     def __init__(self, station: Station, rank: int, listing: Listing) -> None:
-        self.worker = Worker("quantiser")
-        self.current = Shift(self.worker)
         self._station, self._rank, self._manifests = station, rank, list(listing.manifests)
         self._exchange = Exchange(station, rank, listing.group.mailboxes)
         self._sources = lru_cache(2)(self._index)  # The plain ones, and the last recipe's.
@@ -71,19 +70,12 @@ class Supplies:
         recipe = recipe_for(plain := self._sources(()), replica)
         if not (supply := self._supplies.get(recipe)):
             quantising = Quantising(self._station, self._exchange, plain, self._rank, recipe) if recipe else None
-            supply = self._supplies[recipe] = Supply(self.own, self._sources(recipe), self, quantising)
+            supply = self._supplies[recipe] = Supply(self.own, self._sources(recipe), quantising)
         return supply
 
-    @contextmanager
-    def shift(self) -> Iterator[None]:
-        """Around a round, and outside `with station:`."""
-        self.current = Shift(self.worker)
-        try:
-            yield
-        finally:
-            self.current.end()
-            with self._station.lock:
-                self._exchange.clear()
+    def end_round(self) -> None:
+        with self._station.lock:
+            self._exchange.clear()
 
     def _index(self, recipe: Recipe) -> plan.Sources:
         return following(self._sources(()), recipe) if recipe else plan.Sources(self._manifests)

@@ -17,7 +17,7 @@ from weightsync.digests import Reader, Readings
 from weightsync.engine import Descriptor, Link
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.boxes import Boxes
-from weightsync.protocol.messages import Failure, Peer
+from weightsync.protocol.messages import Failure, Peer, Write
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.routes import Routes, Survey
 
@@ -78,11 +78,10 @@ class Witness:
             del self._replicas[key]
         self._routes.keep(replicas)
 
-    def write(
-        self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
-    ) -> None:
+    def write(self, order: Write, onward: Sequence[Write], done: Callable[[Failure | None], None]) -> None:
+        replica = order.replica
         known = self._replicas.setdefault(replica, _Replica())
-        this = self._open[replica] = _Testimony(version, targets, done, Reader(Digester()))
+        this = self._open[replica] = _Testimony(order.version, order.targets, done, Reader(Digester()))
 
         def start(survey: Survey) -> None:
             def digest(_: object = None) -> None:
@@ -102,7 +101,7 @@ class Witness:
                     self._then(replica, this, link.send(part), lambda _: self._finish_one(replica, this, None))
             self._finish_one(replica, this, None)
 
-        self._routes.write(replica, version, targets, partial(self._finish_one, replica, this), start)
+        self._routes.write(order, onward, partial(self._finish_one, replica, this), start)
 
     def moved(self, replica: int) -> int | None:
         """Digesting waits for nobody, so like planning it cannot stall."""

@@ -16,7 +16,7 @@ from weightsync.plan.views import Footprints, Views, islands
 from weightsync.shard import Shard
 
 ALIGNMENT = 64
-MAX_ALIGNMENT = 4096
+PAGE_ALIGNMENT = 4096
 # Views with no common period are compared run by run. This keeps that within seconds and a GiB.
 _MAX_RUNS = 2**23
 
@@ -48,8 +48,8 @@ class Layout:
     def mirrored(cls, shards: Iterable[Shard], *, whole: bool = False) -> Self:
         """A buffer that mirrors the shards' own memory, with a segment for each storage and a gap after each segment.
 
-        A segment covers the span that the shards touch. With `whole` it covers the storage, and keeps its alignment.
-        Empty shards touch nothing.
+        A segment covers the span that the shards touch. With `whole` it covers the storage, and starts a page: that
+        keeps any alignment that it had, and gives like replicas equal manifests. Empty shards touch nothing.
         """
         shards = tuple(shards)
         views = _views(shards)
@@ -63,7 +63,7 @@ class Layout:
         for key, group in by_storage.items():
             storage = group[0].storage
             if whole:
-                start, end, alignment = 0, storage.nbytes(), _alignment(storage)
+                start, end, alignment = 0, storage.nbytes(), PAGE_ALIGNMENT
             else:
                 start, end, alignment = min(view.start for view in group), max(view.end for view in group), ALIGNMENT
                 start -= start % max(view.dtype.itemsize for view in group)  # Every dtype's elements stay aligned.
@@ -218,11 +218,6 @@ def _hulls(groups: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Ints]:
     np.minimum.at(lowest, groups, starts)
     np.maximum.at(highest, groups, ends)
     return lowest, highest
-
-
-def _alignment(storage: torch.UntypedStorage) -> int:
-    pointer = 0 if storage.device.type == "meta" else storage.data_ptr()
-    return min(max(pointer & -pointer, ALIGNMENT), MAX_ALIGNMENT)
 
 
 def _round_up(value: int, multiple: int) -> int:

@@ -74,8 +74,7 @@ static void drop_splits(ws_hub *hub, uint64_t number, const uint64_t *region_key
 
 void ws_hub_free(ws_hub *hub) {
     drop_splits(hub, UINT64_MAX, NULL);
-    for (int i = 0; i < BUCKETS; i++)
-        while (hub->tallies[i]) ws_counter_forget(hub, hub->tallies[i]->imm);
+    ws_counter_clear(hub);
     for (ws_event *event = hub->events, *next; event; event = next) {
         next = event->next;
         free(event);
@@ -266,6 +265,17 @@ void ws_counter_forget(ws_hub *hub, uint32_t imm) {
     (*at)->arrived = 0;
     (*at)->error = 0;
     close_tally(hub, at);
+}
+
+void ws_counter_clear(ws_hub *hub) {
+    pthread_mutex_lock(&hub->lock);
+    for (int i = 0; i < BUCKETS; i++) {
+        for (tally *t; (t = hub->tallies[i]); free(t)) {
+            while (t->expected) finish_oldest(hub, t, ECANCELED);
+            hub->tallies[i] = t->next;
+        }
+    }
+    unlock_and_tell(hub);
 }
 
 uint64_t ws_counter_read(ws_hub *hub, uint32_t imm) {

@@ -62,6 +62,8 @@ int ws_counter_take(ws_hub *hub, uint32_t imm, uint64_t count);
 bool ws_counter_withdraw(ws_hub *hub, uint32_t imm, uint64_t ticket);
 /* Drops the arrivals, and fails the expectations with ECANCELED. */
 void ws_counter_forget(ws_hub *hub, uint32_t imm);
+/* The same for every immediate. */
+void ws_counter_clear(ws_hub *hub);
 uint64_t ws_counter_read(ws_hub *hub, uint32_t imm);
 
 /* calloc for small records. A progress thread has nobody to report a failure to, so this aborts instead. */

@@ -61,7 +61,7 @@ def sync_until_on(rails, stage, trainers, replica):
 def test_a_sync_uses_the_rails_that_both_hosts_have(stage, near, far):
     stage.near.keep_only(near)
     stage.far.keep_only(far)
-    replica, trainers = stage.replica("replica", 2), stage.trainers(2)
+    replica, trainers = stage.replica("replica", 2), stage.trainers(2, delta=False)
     sync_until_on(set(near) & set(far), stage, trainers, replica)
 
 
@@ -71,7 +71,7 @@ def test_a_sync_uses_the_rails_that_both_hosts_have(stage, near, far):
 )
 def test_a_rail_that_fails_costs_at_most_one_sync(stage, rail, fault, mid_sync):
     stage.options["timeout"] = SHORT_TIMEOUT_S
-    replica, trainers, far = stage.replica("replica"), stage.trainers(), stage.far
+    replica, trainers, far = stage.replica("replica"), stage.trainers(delta=False), stage.far
     sync_until_on(RAILS, stage, trainers, replica)
     before = replica.call("serve")
 
@@ -94,4 +94,4 @@ def test_a_rail_that_fails_costs_at_most_one_sync(stage, rail, fault, mid_sync):
 
     far.repair()
     trainers.close()
-    sync_until_on(RAILS, stage, stage.trainers(), replica)
+    sync_until_on(RAILS, stage, stage.trainers(delta=False), replica)

@@ -39,7 +39,7 @@ class Region:
 class Memory:
     """The protocol's `Spare`, as `Landing` and `Buffers` are."""
 
-    is_in_use = False
+    is_in_use, moved, fits = False, 0, True
 
     def __init__(self, owner, *, inplace):
         self._owner, self._inplace = owner, inplace
@@ -70,11 +70,11 @@ class Memory:
             self.held.add((version, *self._spare.cells))
             self._later(5e-3, landed)
 
-    def fence(self, version, replaced):
+    def fence(self, replaced):
         self._owner.log(f"fences region #{self._spare.descriptor.key}")
         self._spare.is_open = False
-        self._arrived.pop(immediate(version), None)
-        self._expected.pop(immediate(version), None)
+        self._arrived.clear()
+        self._expected.clear()
         if self._inplace:
             self._live = self._spare = Region(self._owner, self.weights)
         else:

@@ -6,6 +6,7 @@ from tests.simulator.memory import Content
 from tests.simulator.process import Interrupted, Process
 from tests.simulator.referee import require
 from tests.simulator.writer import Writer, cells_of
+from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Failure, Outcome
 from weightsync.protocol.trainer_lead import TrainerLead
 from weightsync.protocol.trainer_rank import TrainerRank
@@ -137,10 +138,11 @@ class Trainer(Process):
             plan = Failure("TransportError", "the store has lost the list of its ranks")
             if (yield from self.world.store.has_group(self, replica)):
                 wanted, size = self.world.network.processes[replica].replica, len(self.group.ranks)
-                plan = tuple(
+                counts = (
                     sum(bool(cells_of(wanted, rank, writer, size)) for writer in range(size))
                     for rank in range(len(wanted.ranks))
                 )
+                plan = Proof(tuple(counts))
             self.input(done, plan)
 
         self.spawn(thread())

@@ -29,8 +29,8 @@ class Writer:
             self.abort(key)
         self._planned &= set(replicas)
 
-    def write(self, replica, version, targets, done):
-        owner = self.owner
+    def write(self, order, onward, done):
+        owner, replica, version, targets = self.owner, order.replica, order.version, order.targets
         owner.world.referee.publish(version, owner.source)
         self._writes[replica] = write = _Write(owner, version, done)
         owner.spawn(self._start(write, replica, targets))

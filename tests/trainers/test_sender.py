@@ -72,7 +72,7 @@ def test_shards_may_come_from_a_generator(channel):
 
 def test_all_ranks_report_one_outcome_and_their_own_bytes(channel, transport):
     source = split(trained(0), 2)
-    trainers = channel.trainers(source, min_replicas=2)
+    trainers = channel.trainers(source, min_replicas=2, delta=False)
     channel.receiver(blank(), replica="b")
     channel.receiver(blank(dtype=torch.bfloat16), replica="a")
     for version in (1, 2):

@@ -53,12 +53,12 @@ def test_segments_never_touch(whole):
     assert all(b.address > a.address + a.nbytes and b.address % 64 == 0 for a, b in pairwise(segments))
 
 
-def test_whole_storages_keep_their_alignment():
+def test_whole_storages_start_a_page_whatever_their_alignment():
     memory = np.zeros(5 * 8192, np.uint8)
     base = -memory.ctypes.data % 8192
     tensors = [torch.from_numpy(memory[base + start :][:100])[10:20] for start in (8, 8192, 16384 + 512, 24576 + 4)]
     layout = Layout.mirrored(named(*tensors), whole=True)
-    assert [(s.start, s.nbytes, s.address) for s in layout.segments] == [(0, 100, a) for a in (0, 4096, 4608, 4736)]
+    assert [(s.start, s.nbytes, s.address) for s in layout.segments] == [(0, 100, a) for a in (0, 4096, 8192, 12288)]
 
 
 def test_a_mirror_keeps_mixed_dtypes_aligned():
@@ -102,7 +102,7 @@ def test_freed_and_shrunk_storages_are_refused_together(build):
 def test_gaps_are_the_bytes_that_no_shard_covers():
     vocabulary, fused = meta(8, 2), meta(3, 4)
     shards = named(vocabulary[1:6], fused[:, :1], fused[:, 1:3], meta(5))
-    assert gaps(Layout.mirrored(shards, whole=True)) == [(0, 8), (48, 16), (140, 4), (156, 4), (172, 4)]
+    assert gaps(Layout.mirrored(shards, whole=True)) == [(0, 8), (48, 16), (4108, 4), (4124, 4), (4140, 4)]
     assert gaps(Layout.mirrored(shards)) == [(76, 4), (92, 4)]
 
 

@@ -33,6 +33,9 @@ class Member(BaseModel):
     """Its digest."""
     terms: str
     """The arguments that all ranks of a group must share, in words."""
+    gbps: dict[str, dict[str, float]] = {}
+    """The speed of each of its NICs, by transport and name. 0 is unknown."""
+    can_relay: bool = False
 
 
 class Group(BaseModel):
@@ -45,6 +48,15 @@ class Group(BaseModel):
     @property
     def lead(self) -> Peer:
         return self.members[0].mailbox
+
+    def gbps(self, transport: str) -> float:
+        """Of all its NICs together. Ranks of one host may share them."""
+        nics = {
+            (member.mailbox.scope, name): gbps
+            for member in self.members
+            for name, gbps in member.gbps.get(transport, {}).items()
+        }
+        return sum(nics.values())
 
     @property
     def digests(self) -> set[str]:

@@ -75,6 +75,14 @@ class ImmCounter:
         """Drops the arrivals of `imm`, and fails its expectations."""
         self._dispatcher.hub.forget(checked(imm))
 
+    def clear(self) -> None:
+        """Forgets every immediate."""
+        self._dispatcher.hub.clear()
+
+    def add(self, imm: int) -> None:
+        """Counts one arrival, for something that this process has had to finish itself."""
+        self._dispatcher.hub.add(checked(imm))
+
     def _sleep(self, imm: int, count: int, deadline: float, timeout: float) -> None:
         if self._dispatcher.is_calling:
             raise RuntimeError("a callback cannot wait for a count of its own engine; use `expect` instead")

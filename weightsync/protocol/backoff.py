@@ -1,8 +1,9 @@
-"""How much time to spend on a replica that answers, but whose transfers stall."""
+"""How much to spend on a replica that answers, but whose transfers stall or have to be repeated."""
 
 from dataclasses import dataclass
 
 MAX_REST_TIMEOUTS = 7
+MAX_REST_SYNCS = 63
 TRIALS_PER_TIMEOUT = 8
 # Room for a new connection on a busy host.
 MIN_TRIAL_S = 0.5
@@ -30,3 +31,22 @@ class Backoff:
 
     def recover(self) -> None:
         self.cause, self.rests_until, self._next_rest_timeouts = "", 0.0, 0
+
+
+@dataclass(slots=True)
+class Rest:
+    """A shortcut that has failed for a replica is left out for 0, 1, 3, 7... syncs, so that it cannot cost much."""
+
+    _left: int = 0
+    _next: int = 0
+
+    def is_over(self) -> bool:
+        """Asked once in each sync."""
+        was_over, self._left = not self._left, max(self._left - 1, 0)
+        return was_over
+
+    def fail(self) -> None:
+        self._left, self._next = self._next, min(2 * self._next + 1, MAX_REST_SYNCS)
+
+    def succeed(self) -> None:
+        self._next = 0

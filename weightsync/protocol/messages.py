@@ -19,19 +19,24 @@ MAX_NAME_BYTES = 64
 MAX_TEXT_BYTES = 16 << 10
 # This only bounds what a peer can make us expect.
 MAX_TRAINER_RANKS = 8192
+MAX_ATTEMPT = 2
 
 Peer = Descriptor
 """A rank's mailbox. Its key, which is random, is that rank's identity for one life."""
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Attempt = Annotated[int, Field(ge=0, le=MAX_ATTEMPT)]
 Step = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["PlanError", "TransportError", "SyncTimeout", "ChannelClosed", "Superseded"]
 
 
 def immediate(version: int) -> int:
-    """What a version's writes carry. It needs no epoch: a region that an older writer could reach is closed."""
-    return version % (1 << 32)
+    """What a version's writes carry. It needs no epoch: a region that an older writer could reach is closed.
+
+    The top bit is left to the pieces of streams.
+    """
+    return version % (1 << 31)
 
 
 def clip(text: str, nbytes: int = MAX_TEXT_BYTES) -> str:
@@ -74,6 +79,8 @@ class Offer:
     counts: tuple[Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)], ...]
     witnesses: Annotated[int, Field(ge=0, le=MAX_TRAINER_RANKS)] = 0
     """How many trainer ranks send digests, which what landed must match. 0 unless the sender verifies."""
+    attempt: Attempt = 0
+    """A later one for the same version starts it afresh."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +108,10 @@ class Progress:
     unwritable: tuple[tuple[int, Failure], ...] = ()
     failure: Failure | None = None
     """Why this rank can take no part."""
+    attempts: tuple[tuple[int, Attempt], ...] = ()
+    """For each replica that is past its first: the one that this message speaks of."""
+    preparing: tuple[int, ...] = ()
+    """The heads of chains to which no byte could go yet."""
     kind: Literal["progress"] = "progress"
 
 
@@ -127,6 +138,12 @@ class Write:
     targets: tuple[Descriptor, ...]
     patience_s: Seconds | None = None
     """How long the write may stand still, if not for the rank's whole timeout."""
+    attempt: Attempt = 0
+    base: Count = 0
+    """A version that the replica holds, so that patches to it will do."""
+    followers: tuple[tuple[int, Attempt], ...] = ()
+    """The rest of the chain that this replica heads. Each has a `Write` that `is_relayed`."""
+    is_relayed: bool = False
     kind: Literal["write"] = "write"
 
 
@@ -152,14 +169,18 @@ class Reply:
     highest: Count
     """The newest epoch and version that it has ever seen. The rest speaks of that epoch only."""
     accepted: Count = 0
-    state: Literal["opening", "granted", "whole", "dropped"] = "dropped"
-    """Of the accepted version."""
+    state: Literal["opening", "granted", "whole", "misfit", "dropped"] = "dropped"
+    """Of the accepted version. A misfit has landed, but its patches did not give what the trainers hold."""
     targets: tuple[Descriptor, ...] = ()
     busy_for: Count = 0
     """An offered version that it cannot take yet: it is written in place, and is not waiting in `swap()`."""
     detail: str = ""
     """The ranks that are still opening, or why a rank refused what landed."""
     failure: Failure | None = None
+    attempt: Attempt = 0
+    """The one that it accepted."""
+    moved: Count = 0
+    """Changes while streams arrive."""
     kind: Literal["reply"] = "reply"
 
 
@@ -209,6 +230,10 @@ class Status:
     expired: bool = False
     failure: Failure | None = None
     """Why this rank can take no part."""
+    attempt: Attempt = 0
+    """The one that is opened."""
+    is_misfit: bool = False
+    moved: Annotated[int, Field(ge=0, lt=1 << 48)] = 0
     kind: Literal["status"] = "status"
 
 

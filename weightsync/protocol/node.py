@@ -128,7 +128,7 @@ class Node:
 
 
 def _topic(message: Message) -> object:
-    return message.replica if isinstance(message, Write) else message.kind
+    return (message.replica, message.attempt) if isinstance(message, Write) else message.kind
 
 
 def _beat_s(timeout_s: float) -> float:

@@ -1,6 +1,7 @@
 """A replica's lead: it puts grants and swaps in one order, so that all ranks serve the same whole version."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from weightsync.protocol.messages import Failure, Message, Offer, Order, Peer, Reply, Request, Status, Swap
 from weightsync.protocol.node import Letter, Node, name_ranks
@@ -18,8 +19,8 @@ class ReplicaLead:
         self._superseded: Peer | None = None
 
         self._offer: Offer | None = None
-        self._accepted = self._acknowledged = 0
-        self._granted = self._whole = False
+        self._accepted = self._attempt = self._acknowledged = 0
+        self._granted = self._whole = self._is_misfit = False
         self._held_since: float | None = None
         self._torn = self._was_torn = False
 
@@ -85,7 +86,9 @@ class ReplicaLead:
         request = self._request
         if not request or not request.offer or self._node.is_silent(request.reply_to.key):
             return None
-        return request.offer if request.offer.version > self.highest else None
+        offer = request.offer
+        is_retry = offer.version == self._accepted > self._swap.version and offer.attempt > self._attempt
+        return offer if offer.version > self.highest or (is_retry and self._acknowledged != offer.version) else None
 
     def _is_held(self, statuses: Sequence[Status]) -> bool:
         """Whether the whole version must wait a little longer for its `swap()`, before a grant discards it."""
@@ -105,11 +108,12 @@ class ReplicaLead:
         self._end_offer()
         self._offer = offer
         self._accepted = self.highest = offer.version
+        self._attempt, self._is_misfit = offer.attempt, False
         self._was_torn, self._torn = self._torn, self._inplace
 
     def _follow_transfer(self, offer: Offer, statuses: Sequence[Status], failure: Failure | None) -> None:
         assert self._request
-        opened = [status for status in statuses if status.opened == offer.version]
+        opened = [status for status in statuses if _has_opened(status, offer)]
         if self._has_landed(opened):
             self._whole = True
             if self._accepted == offer.version:
@@ -118,7 +122,10 @@ class ReplicaLead:
         withdrawn = self._request.offer != offer or self._accepted != offer.version
         abandoned = self._node.is_silent(self._request.reply_to.key)
         spoiled = self._granted and len(opened) < len(statuses)
-        if failure or withdrawn or abandoned or spoiled or self._is_busy(statuses):
+        self._is_misfit = self._accepted == offer.version and len(statuses) == sum(
+            status.is_misfit or status.landed_after is not None for status in opened
+        )
+        if failure or self._is_misfit or withdrawn or abandoned or spoiled or self._is_busy(statuses):
             self._drop(unused=self._request.unused == offer.version == self._accepted)
         elif len(opened) == len(statuses):
             self._granted = True
@@ -184,19 +191,26 @@ class ReplicaLead:
         return None
 
     def _reply(self, statuses: Sequence[Status], failure: Failure | None) -> Reply:
-        common = (self.epoch, self.highest, self._accepted)
-        wanted = self._wanted()
+        wanted, offer = self._wanted(), self._offer
+        reply = partial(Reply, self.epoch, self.highest, self._accepted, attempt=self._attempt)
         busy_for = wanted.version if wanted and self._is_busy(statuses) else 0
         if self._accepted and self._acknowledged == self._accepted:
-            return Reply(*common, "whole", busy_for=busy_for, failure=failure)
-        if not self._offer or self._offer.version != self._accepted:
+            return reply("whole", busy_for=busy_for, failure=failure)
+        if not offer or offer.version != self._accepted:
+            if self._accepted and self._is_misfit:
+                return reply("misfit", busy_for=busy_for, failure=failure)
             refusals = (
                 f"rollout rank {rank}: {each.refusal[1]}"
                 for rank, each in enumerate(statuses)
                 if self._accepted and each.refusal[0] == self._accepted
             )
-            return Reply(*common, "dropped", detail=next(refusals, ""), busy_for=busy_for, failure=failure)
+            return reply("dropped", detail=next(refusals, ""), busy_for=busy_for, failure=failure)
         if not self._granted:
-            late = name_ranks(rank for rank, each in enumerate(statuses) if each.opened != self._accepted)
-            return Reply(*common, "opening", detail=late)
-        return Reply(*common, "granted", tuple(each.target for each in statuses if each.target))
+            late = name_ranks(rank for rank, each in enumerate(statuses) if not _has_opened(each, offer))
+            return reply("opening", detail=late)
+        targets = tuple(each.target for each in statuses if each.target)
+        return reply("granted", targets, moved=sum(each.moved for each in statuses))
+
+
+def _has_opened(status: Status, offer: Offer) -> bool:
+    return (status.opened, status.attempt) == (offer.version, offer.attempt)

@@ -11,6 +11,8 @@ from weightsync.protocol.node import Letter, Node
 MIN_HOLD_S = 1.0
 # A shortage of memory or descriptors may pass.
 FENCE_RETRY_S = 1.0
+# How often the lead may hear that streams are moving.
+NEWS_S = 0.1
 
 
 class Spare(Protocol):
@@ -20,10 +22,18 @@ class Spare(Protocol):
     def is_in_use(self) -> bool:
         """Whether the caller's kernels may still touch it. The end of that is an input."""
 
+    @property
+    def moved(self) -> int:
+        """Grows while streams of the open version arrive."""
+
+    @property
+    def fits(self) -> bool:
+        """Once a version has landed: whether its patches, if it had any, gave what the trainers hold."""
+
     def open(self, offer: Offer, count: int, landed: Callable[[Failure | None], None]) -> Descriptor:
         """Starts to count the writes of a version, and says where they go."""
 
-    def fence(self, version: int, replaced: Callable[[Failure | None], None]) -> None:
+    def fence(self, replaced: Callable[[Failure | None], None]) -> None:
         """Gives up memory that a writer may still reach, at once, and then finds new memory."""
 
 
@@ -50,7 +60,11 @@ class ReplicaRank:
         self._node, self._lead, self._rank, self._spare, self._inplace = node, lead, rank, spare, inplace
         self._order = Order()
 
-        self._opened = self._newest_opened = 0
+        self._opened = 0
+        self._newest_opened = 0, 0
+        """A version, and the attempt at it."""
+        self._is_misfit = False
+        self._moved, self._moved_at = 0, node.now
         self._target: Descriptor | None = None
         self._landed_after: int | None = None
         self._refusal = 0, ""
@@ -154,16 +168,19 @@ class ReplicaRank:
         offer, meeting = self._order.offer, self._meeting
         may_write = not self.failure and (not self._inplace or meeting is not None)
         if self._opened and not self._swap_is_due():
-            landed = self._landed_after is not None
-            if not offer or offer.version != self._opened or not (may_write or landed):
+            landed = self._landed_after is not None or self._is_misfit
+            if not offer or (offer.version, offer.attempt) != self._newest_opened or not (may_write or landed):
                 # Closing frees the buffer. After any other failure it may be used again.
                 is_closing = self.failure and self.failure.kind == "ChannelClosed"
                 self._close(fence=not landed and not is_closing)
         if self._fence_failure and not self._fencing and self._node.now - self._fenced_at >= FENCE_RETRY_S:
-            self._fence(self._newest_opened)
+            self._fence()
         is_free = not (self._opened or self._fencing or self._fence_failure or self._swap_is_due())
-        if offer and offer.version > self._newest_opened and is_free and may_write and not self._spare.is_in_use:
+        is_new = offer and (offer.version, offer.attempt) > self._newest_opened
+        if offer and is_new and is_free and may_write and not self._spare.is_in_use:
             self._open(offer)
+        if self._opened and self._node.now - self._moved_at >= NEWS_S:
+            self._moved, self._moved_at = self._spare.moved, self._node.now
         if offer and any(wait.wants <= offer.version for wait in self._waits):
             self._claimed = offer.version
 
@@ -180,6 +197,9 @@ class ReplicaRank:
                 wants=meeting.wants if meeting else 0,
                 expired=bool(meeting and self._has_expired(meeting)),
                 failure=self.failure or self._fence_failure,
+                attempt=self._newest_opened[1],
+                is_misfit=self._is_misfit,
+                moved=self._moved,
             ),
         )
 
@@ -187,25 +207,28 @@ class ReplicaRank:
         version = offer.version
 
         def landed(failure: Failure | None) -> None:
-            if self._opened != version:
+            if not self._opened or self._newest_opened != (version, offer.attempt):
                 return
             if failure:
                 self._refusal = version, failure.text
                 self._close(fence=True)
-            else:
+            elif self._spare.fits:
                 self._landed_after = self._meetings_left + self._is_leaving
+            else:  # It stays open, since the other ranks' streams may have yet to be passed on.
+                self._is_misfit = True
 
-        self._opened = self._newest_opened = version
+        self._opened, self._newest_opened = version, (version, offer.attempt)
+        self._moved, self._moved_at = 0, self._node.now
         self._target = self._spare.open(offer, offer.counts[self._rank], landed)
 
     def _close(self, *, fence: bool) -> None:
-        version, self._opened, self._target, self._landed_after = self._opened, 0, None, None
+        self._opened, self._target, self._landed_after, self._is_misfit = 0, None, None, False
         if fence:  # Only a full count shows that every writer is finished with the buffer.
-            self._fence(version)
+            self._fence()
 
-    def _fence(self, version: int) -> None:
+    def _fence(self) -> None:
         self._fencing = True
-        self._spare.fence(version, self._fenced)
+        self._spare.fence(self._fenced)
 
     def _fenced(self, failure: Failure | None) -> None:
         self._fencing, self._fence_failure, self._fenced_at = False, failure, self._node.now

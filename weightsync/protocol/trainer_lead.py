@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from weightsync.protocol.backoff import Backoff
+from weightsync.protocol.chaining import follow_chain, start_writes
+from weightsync.protocol.delivery import Delivery, Proof, Replica
 from weightsync.protocol.messages import (
+    MAX_ATTEMPT,
     MAX_TEXT_BYTES,
     Failure,
     Kind,
@@ -17,11 +20,10 @@ from weightsync.protocol.messages import (
     Reply,
     Request,
     Round,
-    Write,
     clip,
 )
 from weightsync.protocol.node import Letter, Node
-from weightsync.protocol.roster import Entry, Roster
+from weightsync.protocol.roster import Roster
 
 # A store that hangs delays one sync by this much. Later ones do without it until it answers.
 STORE_PATIENCE_S = 5.0
@@ -35,49 +37,8 @@ class Scout(Protocol):
     def reserve(self, above: int, done: Callable[[Roster | None], None]) -> None:
         """Takes the next version. It is the `version` of the roster, which is None if the store cannot be reached."""
 
-    def prove(self, replica: int, done: Callable[[tuple[int, ...] | Failure], None]) -> None:
-        """Proves the plan, and counts the trainer ranks that write to each rollout rank."""
-
-
-@dataclass(slots=True, eq=False)
-class _Replica:
-    name: str
-    entry: Entry
-    backoff: Backoff
-    reply: Reply = field(default_factory=lambda: Reply(0, 0))
-    plan: tuple[int, ...] | Failure | None = None
-    """None while it is being proven."""
-    listed_in: int = 0
-    """The life of the last roster that had it."""
-    unused: int = 0
-    reported: bool = False
-
-    @property
-    def key(self) -> int:
-        return self.entry.lead.key
-
-    @property
-    def fault(self) -> Failure | None:
-        """Why it can never be planned. Any other failure to plan is the store's, and is tried again."""
-        return self.plan if isinstance(self.plan, Failure) and self.plan.kind == "PlanError" else None
-
-
-@dataclass(slots=True)
-class _Delivery:
-    """One replica's part in a round."""
-
-    replica: _Replica
-    since: float
-    """When it last had a good reason to keep us waiting."""
-    patience_s: float
-    offer: Offer | None = None
-    write: Write | None = None
-    delivered: bool = False
-    failure: Failure | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return not (self.delivered or self.failure)
+    def prove(self, replica: int, done: Callable[[Proof | Failure], None]) -> None:
+        """Proves the plan."""
 
 
 @dataclass(slots=True)
@@ -87,7 +48,7 @@ class _Round:
     since: float
     has_asked_store: bool = False
     version: int = 0
-    deliveries: dict[int, _Delivery] = field(default_factory=dict)
+    deliveries: dict[int, Delivery] = field(default_factory=dict)
 
 
 class TrainerLead:
@@ -101,7 +62,7 @@ class TrainerLead:
         self._node, self._ranks, self._scout, self._epoch, self._min_replicas = node, ranks, scout, epoch, min_replicas
         self._witnesses = len(ranks) if verify else 0
         self._progress = {peer.key: Progress() for peer in ranks}
-        self._replicas: dict[int, _Replica] = {}
+        self._replicas: dict[int, Replica] = {}
         self._round: _Round | None = None
         self._outcome = Outcome()
         self._reserving_since: float | None = None
@@ -129,7 +90,7 @@ class TrainerLead:
             if not known or entry.epoch > known.entry.epoch:
                 if known:
                     del self._replicas[known.key]
-                self._replicas[entry.lead.key] = known = _Replica(name, entry, Backoff(self._node.timeout_s))
+                self._replicas[entry.lead.key] = known = Replica(name, entry, Backoff(self._node.timeout_s))
                 self._prove(known)
             known.listed_in = roster.life
         for unlisted in by_name.values():
@@ -140,10 +101,10 @@ class TrainerLead:
         """The replicas to strike from the roster."""
         return {key for key, replica in self._replicas.items() if self._is_long_gone(replica)}
 
-    def _is_long_gone(self, replica: _Replica) -> bool:
+    def _is_long_gone(self, replica: Replica) -> bool:
         return replica.reported and self._node.silence_s(replica.key) >= TIMEOUTS_TO_EVICT * self._node.timeout_s
 
-    def _has_left(self, replica: _Replica) -> bool:
+    def _has_left(self, replica: Replica) -> bool:
         return bool(replica.reply.failure and replica.reply.failure.kind == "ChannelClosed")
 
     def _see(self, epoch: int, version: int) -> None:
@@ -151,7 +112,7 @@ class TrainerLead:
         if epoch > self._epoch and not self.failure:
             self.failure = SUPERSEDED
 
-    def _prove(self, replica: _Replica) -> None:
+    def _prove(self, replica: Replica) -> None:
         replica.plan = None
         self._scout.prove(replica.key, lambda plan: setattr(replica, "plan", plan))
 
@@ -175,9 +136,10 @@ class TrainerLead:
                 self._run(number)
 
         deliveries = self._round.deliveries if self._round else {}
-        proven = tuple(key for key, replica in self._replicas.items() if isinstance(replica.plan, tuple))
+        proven = tuple(key for key, replica in self._replicas.items() if isinstance(replica.plan, Proof))
         told = Round(proven, self._outcome, tuple(filter(self._node.is_silent, proven)))
-        news: list[Message] = [told, *(each.write for each in deliveries.values() if each.write and each.is_open)]
+        heads = [each for each in deliveries.values() if each.write and each.is_open and not each.upstream]
+        news: list[Message] = [told, *(write for each in heads for write in (each.write, *each.onward) if write)]
         for message in news:
             for peer in self._ranks:
                 yield peer, message
@@ -185,7 +147,7 @@ class TrainerLead:
             for key, replica in self._replicas.items():
                 yield replica.entry.lead, self._request(replica, deliveries.get(key))
 
-    def _request(self, replica: _Replica, delivery: _Delivery | None) -> Request:
+    def _request(self, replica: Replica, delivery: Delivery | None) -> Request:
         offer = delivery.offer if delivery and delivery.is_open else None
         return Request(self._epoch, self._node.me, offer, replica.unused, replica.fault or self.failure)
 
@@ -224,6 +186,7 @@ class TrainerLead:
         for delivery in pending:
             self._follow(this, delivery)
         pending = [each for each in pending if each.is_open]
+        start_writes(pending, this.number, self._node.now)
         has_enough = sum(each.delivered for each in this.deliveries.values()) >= self._min_replicas
         if has_enough and all(each.replica.reply.busy_for == this.version for each in pending):
             for delivery in pending:
@@ -268,7 +231,11 @@ class TrainerLead:
         can_spare_stalled = sum(not replica.backoff.cause for replica in joined) >= self._min_replicas
         for replica in present:
             backoff = replica.backoff
-            delivery = _Delivery(replica, now, backoff.patience_s if can_spare_stalled else timeout_s)
+            patience_s = backoff.patience_s if can_spare_stalled else timeout_s
+            base = replica.holds if replica.from_patches.is_over() else 0
+            # Only the trainers can send claims, and a replica whose transfers stall must not hold others up.
+            may_chain = replica.from_chains.is_over() and not self._witnesses and not backoff.cause
+            delivery = Delivery(replica, now, patience_s, base, may_chain)
             this.deliveries[replica.key] = delivery
             if can_spare_stalled and now < backoff.rests_until and self._answers(replica):
                 rest = f"skipped for another {backoff.rests_until - now:.1f} s, since its last transfers stalled"
@@ -277,43 +244,62 @@ class TrainerLead:
                 self._prove(replica)
         return True
 
-    def _answers(self, replica: _Replica) -> bool:
+    def _answers(self, replica: Replica) -> bool:
         return not self._node.is_silent(replica.key) and not replica.reply.failure
 
     def _is_outnumbered(self, this: _Round) -> bool:
         """Whether a replica knows this version from an earlier group, while it is not too late to take another."""
         deliveries = this.deliveries.values()
-        return not any(each.write or each.delivered for each in deliveries) and any(
+        return not any(each.write or each.attempt or each.delivered for each in deliveries) and any(
             each.replica.reply.highest >= this.version > each.replica.reply.accepted for each in deliveries
         )
 
     def _withdraw(self, this: _Round) -> None:
         for delivery in this.deliveries.values():
-            if delivery.offer and not delivery.write:
+            if delivery.offer and not delivery.write and not delivery.attempt:
                 delivery.replica.unused = this.version
-            delivery.offer = None
+            delivery.offer = delivery.granted_at = None
 
-    def _follow(self, this: _Round, delivery: _Delivery) -> None:
+    def _follow(self, this: _Round, delivery: Delivery) -> None:
         replica, reply, now = delivery.replica, delivery.replica.reply, self._node.now
         state = reply.state if reply.accepted == this.version and reply.epoch == self._epoch else None
         if state == "whole":
-            delivery.delivered = True
-            replica.backoff.recover()
+            delivery.succeed(this.version)
             return
-        if not delivery.offer and isinstance(replica.plan, tuple):
-            delivery.offer = Offer(this.version, this.step, replica.plan, self._witnesses)
-        if state == "granted" and not delivery.write:
-            delivery.write = Write(this.number, this.version, replica.key, reply.targets, delivery.patience_s)
+        if state and reply.attempt != delivery.attempt:
+            state = "opening"
+        if state == "misfit" and delivery.attempt < MAX_ATTEMPT:
+            replica.from_patches.fail()
+            delivery.retry(now)
+            state = "opening"
+        if state == "granted" and delivery.granted_at is None:
+            delivery.granted_at = now
 
-        # Planning is ours, each rank watches its own writes, and a busy replica is alive.
-        writing = delivery.write and any(replica.key not in each.written for each in self._progress.values())
-        if not delivery.offer or writing or reply.busy_for == this.version:
+        if delivery.upstream and self._can_take(replica):
+            if not follow_chain(delivery, state, self._progress.values(), now, self._node.timeout_s):
+                delivery.broken_attempts.add(delivery.attempt)
+                delivery.retry(now)
+        else:
+            self._follow_direct(delivery, this.version, state)
+        if delivery.is_open and not delivery.offer and isinstance(replica.plan, Proof):
+            delivery.offer = Offer(this.version, this.step, replica.plan.counts, self._witnesses, delivery.attempt)
+
+    def _can_take(self, replica: Replica) -> bool:
+        return replica.key in self._replicas and self._answers(replica)
+
+    def _follow_direct(self, delivery: Delivery, version: int, state: str | None) -> None:
+        """Planning is ours, each rank watches its own writes, and a busy replica is alive."""
+        replica, now = delivery.replica, self._node.now
+        writing = delivery.granted_at is not None and not all(
+            delivery.is_spoken_of(each) and replica.key in each.written for each in self._progress.values()
+        )
+        if not delivery.offer or writing or replica.reply.busy_for == version:
             delivery.since = now
-        delivery.failure = failure = self._failure_of(delivery, this.version, state)
+        delivery.failure = failure = self._failure_of(delivery, version, state)
         if failure and failure.kind == "SyncTimeout" and self._answers(replica):  # A silent one costs nothing more.
             replica.backoff.stall(now, failure.text)
 
-    def _failure_of(self, delivery: _Delivery, version: int, state: str | None) -> Failure | None:
+    def _failure_of(self, delivery: Delivery, version: int, state: str | None) -> Failure | None:
         replica, reply = delivery.replica, delivery.replica.reply
         if replica.key not in self._replicas:
             return Failure("TransportError", "it has left, or another replica has taken its name")
@@ -324,9 +310,9 @@ class TrainerLead:
         if isinstance(replica.plan, Failure):
             return replica.plan
         for rank, progress in enumerate(self._progress.values()):
-            if failure := dict(progress.unwritable).get(replica.key):
+            if delivery.is_spoken_of(progress) and (failure := dict(progress.unwritable).get(replica.key)):
                 return Failure(failure.kind, f"trainer rank {rank} could not write: {failure.text}")
-        if state == "dropped" or (state is None and reply.highest >= version):
+        if state in ("dropped", "misfit") or (state is None and reply.highest >= version):
             return Failure(
                 "TransportError", (state and reply.detail) or f"it gave version {version} up before it was whole"
             )
@@ -351,7 +337,7 @@ class TrainerLead:
         self._outcome = Outcome(number, this.version, delivered, failed, unplannable, failure)
 
     def _shortfall(
-        self, version: int, delivered: int, failures: Mapping[_Replica, Failure], failed: Sequence[tuple[str, str]]
+        self, version: int, delivered: int, failures: Mapping[Replica, Failure], failed: Sequence[tuple[str, str]]
     ) -> Failure:
         lines = [f"version {version} reached {delivered} replicas, and min_replicas is {self._min_replicas}"]
         lines += (f"replica {name!r}: {reason}" for name, reason in failed)

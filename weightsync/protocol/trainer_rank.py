@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from weightsync.engine import Descriptor
 from weightsync.protocol.messages import Failure, Message, Outcome, Peer, Progress, Round, Write, clip
 from weightsync.protocol.node import Letter, Node
 
@@ -17,9 +16,8 @@ class Writer(Protocol):
     def keep(self, replicas: Sequence[int]) -> None:
         """Plans for these replicas, and drops what it has for any other."""
 
-    def write(
-        self, replica: int, version: int, targets: Sequence[Descriptor], done: Callable[[Failure | None], None]
-    ) -> None: ...
+    def write(self, order: Write, onward: Sequence[Write], done: Callable[[Failure | None], None]) -> None:
+        """`onward` is the rest of the chain, which the replica is told to pass the version on to."""
 
     def moved(self, replica: int) -> int | None:
         """A number that grows while the write makes progress, or None while it is being planned."""
@@ -36,6 +34,7 @@ class _Writing:
     patience_s: float
     moved: int | None
     moved_at: float
+    has_followers: bool
 
 
 class TrainerRank:
@@ -49,11 +48,16 @@ class TrainerRank:
         self._step: int | None = None
         self._writing: dict[int, _Writing] = {}
         self._ended: dict[int, Failure | None] = {}
+        self._orders: dict[tuple[int, int], Write] = {}
+        """This round's, by replica and attempt."""
+        self._attempts: dict[int, int] = {}
+        """The last that was begun."""
 
     def enter(self, step: int | None) -> None:
         """The weights may be read from now until `leave`."""
         self._round += 1
         self._waiting, self._step, self._ended = True, step, {}
+        self._orders, self._attempts = {}, {}
 
     def skip(self, failure: Failure) -> None:
         """Fails a round without entering it. Every call must count, or the ranks would mix their steps."""
@@ -89,8 +93,10 @@ class TrainerRank:
             for replica in set(message.silent).difference(self._told.silent, self._writing):
                 self._writer.abort(replica)  # Its memory must not stay mapped here.
             self._told = message
-        elif isinstance(message, Write) and self._is_new(message):
-            self._start(message)
+        elif isinstance(message, Write) and self._waiting and message.round == self._round:
+            self._orders[message.replica, message.attempt] = message
+            for order in filter(self._can_start, self._orders.values()):
+                self._start(order)
 
     def advance(self) -> Iterator[Letter]:
         for replica, writing in list(self._writing.items()):
@@ -111,21 +117,29 @@ class TrainerRank:
                 written=tuple(replica for replica, failure in ended if not failure),
                 unwritable=tuple((replica, failure) for replica, failure in ended if failure),
                 failure=self.failure,
+                attempts=tuple(each for each in self._attempts.items() if each[1]),
+                preparing=tuple(
+                    key for key, each in self._writing.items() if each.has_followers and each.moved is None
+                ),
             ),
         )
 
-    def _is_new(self, write: Write) -> bool:
-        has_begun = write.replica in self._writing or write.replica in self._ended
-        return self._waiting and write.round == self._round and not has_begun
+    def _can_start(self, order: Write) -> bool:
+        is_new = order.attempt > self._attempts.get(order.replica, -1) and not order.is_relayed
+        return is_new and all(each in self._orders for each in order.followers)
 
-    def _start(self, write: Write) -> None:
+    def _start(self, order: Write) -> None:
         def done(failure: Failure | None) -> None:
-            if self._writing.get(write.replica) is writing:
-                self._end(write.replica, failure)
+            if self._writing.get(order.replica) is writing:
+                self._end(order.replica, failure)
 
-        patience_s = write.patience_s or self._node.timeout_s
-        writing = self._writing[write.replica] = _Writing(patience_s, None, self._node.now)
-        self._writer.write(write.replica, write.version, write.targets, done)
+        if order.replica in self._writing:
+            self._writer.abort(order.replica)
+        self._ended.pop(order.replica, None)
+        self._attempts[order.replica] = order.attempt
+        patience_s = order.patience_s or self._node.timeout_s
+        writing = self._writing[order.replica] = _Writing(patience_s, None, self._node.now, bool(order.followers))
+        self._writer.write(order, [self._orders[each] for each in order.followers], done)
 
     def _end(self, replica: int, failure: Failure | None) -> None:
         del self._writing[replica]

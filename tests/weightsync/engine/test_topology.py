@@ -49,7 +49,7 @@ def shares(host, transport="verbs"):
 def test_each_gpu_of_a_p5_gets_the_four_efas_on_its_switch(tmp_path):
     host = hosts.p5(tmp_path)
     assert shares(host, "efa") == [[f"rdmap{79 + 17 * gpu + nic}s0" for nic in range(4)] for gpu in range(8)]
-    assert rails(host, "efa", gpu="0000:53:00.0")[0] == Nic("efa", "rdmap79s0", "rdmap79s0", "", NODE_0)
+    assert rails(host, "efa", gpu="0000:53:00.0")[0] == Nic("efa", "rdmap79s0", "rdmap79s0", "", NODE_0, 100)
     assert {rail.cpus for rail in rails(host, "efa", gpu="0000:ca:00.0")} == {NODE_1}
     with pytest.raises(TransportError, match="no InfiniBand or RoCE device"):
         rails(host, "verbs")
@@ -63,7 +63,7 @@ def test_each_gpu_of_a_dgx_gets_its_own_connectx_and_none_for_storage(tmp_path):
     host = hosts.dgx_h100(tmp_path)
     assert shares(host) == [[name] for name in DGX_H100_COMPUTE]
     cpus = frozenset([*range(56, 112), *range(168, 224)])
-    assert rails(host, gpu="0000:df:00.0") == [Nic("verbs", "mlx5_11", "mlx5_11:1:0", "", cpus)]
+    assert rails(host, gpu="0000:df:00.0") == [Nic("verbs", "mlx5_11", "mlx5_11:1:0", "", cpus, 400)]
     with pytest.raises(TransportError, match="no EFA device"):
         rails(host, "efa")
 
@@ -163,7 +163,7 @@ def test_on_a_host_without_gpus_speed_comes_before_nearness(host, allow):
     host.connectx("mlx5_0", below_root(0x10), 0, gbit=200)
     host.connectx("mlx5_1", below_root(0x90), 1, gbit=400)
     allow(NODE_0)
-    assert rails(host) == [Nic("verbs", "mlx5_1", "mlx5_1:1:0", "", frozenset())]
+    assert rails(host) == [Nic("verbs", "mlx5_1", "mlx5_1:1:0", "", frozenset(), 400)]
 
 
 @pytest.mark.parametrize("gpu", ["0000:CA:00.0", "00000000:CA:00.0", "ca:00.0"])
@@ -175,7 +175,7 @@ def test_a_gpus_address_may_be_spelled_as_cuda_does(host, gpu):
 
 def test_a_gpu_that_sysfs_hides_counts_as_none(host):
     host.connectx("mlx5_0", below_root(0x90), 1)
-    assert rails(host, gpu="0000:53:00.0") == [Nic("verbs", "mlx5_0", "mlx5_0:1:0", "", NODE_1)]
+    assert rails(host, gpu="0000:53:00.0") == [Nic("verbs", "mlx5_0", "mlx5_0:1:0", "", NODE_1, 400)]
     with pytest.raises(ValueError, match="'cuda:0' is not a GPU's PCI address"):
         rails(host, gpu="cuda:0")
 
@@ -209,7 +209,7 @@ def test_a_tcp_rail_runs_on_its_interfaces_node_unless_sysfs_is_another_namespac
 )
 def test_roce_takes_the_best_version_2_gid(host, addresses, address, index, network):
     host.connectx("mlx5_0", below_root(0), roce=addresses)
-    assert rails(host, address=address) == [Nic("verbs", "mlx5_0", f"mlx5_0:1:{index}", network, NODE_0)]
+    assert rails(host, address=address) == [Nic("verbs", "mlx5_0", f"mlx5_0:1:{index}", network, NODE_0, 400)]
 
 
 def test_a_roce_port_without_an_address_is_passed_over(host):
@@ -221,7 +221,11 @@ def test_a_roce_port_without_an_address_is_passed_over(host):
 def test_soft_roce_is_used_when_there_is_nothing_else(host):
     host.soft_roce("rxe0", "192.0.2.5")
     host.gpu(below_root(0), -1)
-    assert rails(host) == rails(host, gpu=host.gpus[0]) == [Nic("verbs", "rxe0", "rxe0:1:3", "192.0.2.5", frozenset())]
+    assert (
+        rails(host)
+        == rails(host, gpu=host.gpus[0])
+        == [Nic("verbs", "rxe0", "rxe0:1:3", "192.0.2.5", frozenset(), 2.5)]
+    )
     host.connectx("mlx5_0", below_root(0x10), gbit=1, roce=["192.0.2.6"])
     assert names(host) == ["mlx5_0"]
 

@@ -15,7 +15,7 @@ def peer(key):
 
 
 def spare():
-    return Mock(is_in_use=False, **{"open.return_value": peer(99)})
+    return Mock(is_in_use=False, moved=0, fits=True, **{"open.return_value": peer(99)})
 
 
 class Bench:

@@ -1,6 +1,7 @@
 from unittest.mock import Mock
 
 from tests.weightsync.protocol.bench import TIMEOUT_S, Bench, peer
+from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Progress, Request, Round, Status
 from weightsync.protocol.node import MIN_BEAT_S
 from weightsync.protocol.replica_lead import ReplicaLead
@@ -45,7 +46,7 @@ def test_the_rounds_that_a_rank_has_passed_are_given_up_all_at_once():
 def test_replicas_are_kept_when_the_trainers_are_first_on_both_the_old_roster_and_the_new():
     bench, scout, lead = trainer_lead()
     lead.update(Roster().listing(None, TRAINERS).listing("a", Entry(epoch=6, lead=peer(REPLICA))))
-    scout.prove.call_args.args[-1]((1,))
+    scout.prove.call_args.args[-1](Proof((1,)))
     lead.update(Roster().listing(None, TRAINERS))
     assert bench.last_said(Round).replicas == (REPLICA,)
 

@@ -17,6 +17,7 @@ class Trainer(End):
             store=seat.store,
             transport=seat.transport,
             verify=self.verify,
+            delta=False,
         )
 
     def run(self) -> None:

@@ -32,6 +32,7 @@ class Nic:
     device: str  # What the transport opens. tcp: an address. verbs: device:port:GID index. efa: the device's name.
     network: str  # The IP address by which rails are paired with a peer's, or "".
     cpus: frozenset[int]  # Where its progress thread should run. Empty means anywhere.
+    gbit_per_s: float = 0.0  # 0 if unknown.
 
     @property
     def locks_memory(self) -> bool:
@@ -56,7 +57,7 @@ def choose(
             ports = _named_ports(root, transport, host, named) if named else _best_ports(root, transport, host, place)
             nodes = sysfs.numa_nodes(root)
             return [
-                Nic(transport, port.name, _device(port), port.network, _cpus(nodes, place, port.place))
+                Nic(transport, port.name, _device(port), port.network, _cpus(nodes, place, port.place), port.gbit_per_s)
                 for port in ports
             ]
     raise ValueError(f"there is no transport {transport!r}; use shm, tcp, verbs or efa")
@@ -108,7 +109,7 @@ def _tcp_rails(root: Path, host: str, named: Sequence[str], gpu: Place | None) -
     for name, address in addresses or [(host, host)]:
         network = interfaces.resolve(address)
         place = interfaces.place_at(root, network) if len(nodes) > 1 else None
-        rails.append(Nic("tcp", name, address, network, _cpus(nodes, gpu, place)))
+        rails.append(Nic("tcp", name, address, network, _cpus(nodes, gpu, place), interfaces.speed_at(root, network)))
     return rails
 
 

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import socket
 import struct
+import sys
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
@@ -65,9 +66,31 @@ def is_local(address: Address) -> bool:
 
 
 def place_at(root: Path, address: str) -> Place:
-    """The place of the interface that has an address, if /sys shows that very interface."""
+    """The place of the interface that has an address."""
+    return place_of(folder) if (folder := _folder_at(root, address)) else Place()
+
+
+def speed_at(root: Path, address: str) -> float:
+    """In Gbit/s, or 0 if it is unknown."""
+    speed = read(folder / "speed") if (folder := _folder_at(root, address)) else ""
+    return int(speed) / 1000 if speed.isdigit() else 0.0
+
+
+def is_on_link(address: str) -> bool:
+    """Whether an IPv4 address is reached without a router."""
+    rows = (line.split() for line in read(Path("/proc/thread-self/net/route")).splitlines()[1:])
+    parsed = parse(address)
+    if not isinstance(parsed, IPv4Address):
+        return False
+    wanted = int.from_bytes(parsed.packed, sys.byteorder)
+    routes = [[int(row[column], 16) for column in (1, 2, 7)] for row in rows]
+    return any(mask and not gateway and wanted & mask == network for network, gateway, mask in routes)
+
+
+def _folder_at(root: Path, address: str) -> Path | None:
+    """Only if /sys shows that very interface."""
     for name in names():
         folder = root / "sys/class/net" / name
         if address and address_of(name) == address and read(folder / "ifindex") == str(socket.if_nametoindex(name)):
-            return place_of(folder)
-    return Place()
+            return folder
+    return None

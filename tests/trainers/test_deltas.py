@@ -1,0 +1,199 @@
+import gc
+
+import pytest
+import torch
+
+import weightsync as ws
+from tests.channels import MODES, blank, break_write, deliver, split, train
+from tests.channels import channel as channel
+from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
+from weightsync.deltas import Baseline
+from weightsync.engine import Link
+
+
+def rollout(dtype=torch.bfloat16):
+    return blank(SHAPES, dtype)
+
+
+def baselines():
+    gc.collect()
+    return [each for each in gc.get_objects() if type(each) is Baseline]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_only_the_changes_travel(channel, transport, mode):
+    whole = start()
+    source, served = split(start(torch.float32), 2), split(rollout(), 2, dim=-1)
+    trainers, replica = channel.trainers(source, delta=True), channel.replica("a", served, mode=mode)
+    for version in range(1, 5):
+        nudge(whole, version)
+        load(source, whole)
+        sent = sum(report.nbytes for report in deliver(trainers, replica))
+        assert_holds(served, whole)
+        assert sent == nbytes(whole) if version == 1 else 0 < sent < nbytes(whole) / 80
+
+
+def test_auto_keeps_a_baseline_only_for_a_network(channel, transport):
+    whole, before = start(), len(baselines())
+    sender, _ = channel.sender(whole), channel.receiver(rollout())
+    sent = [sender.sync().nbytes for _ in range(2)]
+    assert (sent[1] == nbytes(whole)) == (len(baselines()) == before) == (transport == "shm")
+
+
+def test_like_replicas_share_one_baseline_in_the_dtype_of_the_wire(channel):
+    before = baselines()
+    sender = channel.sender(start(torch.float32), delta=True, min_replicas=3)
+    receivers = [channel.receiver(rollout()) for _ in range(3)]
+    assert len(deliver(sender, *receivers).delivered) == 3
+    assert nbytes(start()) <= sum(each.nbytes for each in baselines() if each not in before) < 1.01 * nbytes(start())
+
+
+def test_weights_that_have_all_changed_go_dense(channel):
+    whole, served = {"w": torch.zeros(1 << 18, dtype=torch.int32)}, blank({"w": (1 << 18,)}, torch.int32)
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)
+    for version in (1, 2):
+        train(whole, version)
+        assert deliver(sender, receiver).nbytes == nbytes(whole)
+        assert_holds(served, whole)
+
+
+@pytest.mark.parametrize("mode", ["flip", "copy"])
+def test_skipped_swaps_cause_no_drift(channel, mode):
+    whole, served = start(), rollout()
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served, mode=mode)
+    for version, swaps in enumerate([False, False, True, False, True, True, False, False, True], 1):
+        nudge(whole, version)
+        assert sender.sync().nbytes < nbytes(whole) / 80 or version == 1
+        if swaps:
+            assert receiver.swap() == version
+            assert_holds(served, whole)
+
+
+def test_a_new_replica_gets_a_dense_copy_and_the_others_their_patches(channel):
+    whole, first, second = start(), rollout(), rollout()
+    sender, receivers = channel.sender(whole, delta=True), [channel.receiver(first)]
+    deliver(sender, *receivers)
+    receivers.append(channel.receiver(second))
+    for version, copies in ((2, 1), (3, 0)):
+        nudge(whole, version)
+        assert copies < deliver(sender, *receivers).nbytes / nbytes(whole) < copies + 0.03
+        assert_holds([first, second], whole)
+
+
+@pytest.mark.parametrize("mode", ["flip", "inplace"])
+def test_a_replica_that_is_wrong_gets_a_dense_copy_in_the_same_sync(channel, transport, mode):
+    whole, sound, damaged = start(), rollout(), split(rollout(), 2)
+    sender = channel.sender(whole, delta=True, min_replicas=2)
+    receivers = channel.receiver(sound), channel.replica("b", damaged, mode=mode)
+    deliver(sender, *receivers)
+    damaged[1][0].tensor[5, 7] += 1
+    for version, copies in ((2, 1), (3, 0)):
+        nudge(whole, version)
+        assert copies < deliver(sender, *receivers).nbytes / nbytes(whole) < copies + 0.03
+        assert_holds([sound, damaged], whole)
+
+
+def test_a_replica_that_is_wrong_every_time_is_soon_sent_dense_at_once(channel, caplog):
+    whole, served = start(), rollout()
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)
+    for version in range(1, 12):
+        nudge(whole, version)
+        deliver(sender, receiver)
+        assert_holds(served, whole)
+        served["bias"].neg_()
+    assert caplog.text.count("must be sent dense") == 4
+
+
+@pytest.mark.parametrize("mode", ["flip", "copy"])
+def test_a_failed_sync_causes_no_drift(channel, monkeypatch, mode):
+    whole, served = start(), rollout()
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served, mode=mode)
+    deliver(sender, receiver)
+    send, notes = Link.send, []
+
+    def send_two_notes(link, message):
+        if message.startswith(b"NOTES") and len(notes.append(message) or notes) == 3:
+            raise ws.TransportError("the link broke")
+        return send(link, message)
+
+    monkeypatch.setattr(Link, "send", send_two_notes)
+    nudge(whole, 2)
+    with pytest.raises(ws.TransportError, match="the link broke"):
+        sender.sync()
+    assert receiver.swap() == 1
+    for version, is_dense in ((3, True), (4, False)):
+        nudge(whole, version)
+        assert (deliver(sender, receiver).nbytes == nbytes(whole)) == is_dense
+        assert_holds(served, whole)
+
+
+def test_a_failed_first_copy_leaves_nothing_to_patch(channel, monkeypatch):
+    whole, served = start(), rollout()
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)
+    break_write(monkeypatch, 2)
+    with pytest.raises(ws.TransportError):
+        sender.sync()
+    assert deliver(sender, receiver).nbytes == nbytes(whole)
+    assert_holds(served, whole)
+
+
+def test_the_baseline_outlasts_a_move_of_the_weights(channel):
+    whole, served = start(), rollout()
+    sender, receiver = channel.sender(whole, delta=True, verify=True), channel.receiver(served)
+    deliver(sender, receiver)
+    for version in (2, 3):
+        whole.update({name: tensor.clone() for name, tensor in whole.items()})
+        nudge(whole, version)
+        assert deliver(sender, receiver).nbytes < nbytes(whole) / 80
+        assert_holds(served, whole)
+
+
+def test_the_baseline_is_the_snapshot_of_sync_async(channel):
+    whole, served, late, other = start(), rollout(), rollout(), rollout(torch.float32)
+    source = {name: tensor.clone() for name, tensor in whole.items()}
+    sender, receivers = channel.sender(source, delta=True), [channel.receiver(served)]
+    joining = {4: late, 6: other}
+    for version in range(1, 8):
+        if version in joining:
+            receivers.append(channel.receiver(joining[version]))
+        nudge(whole, version)
+        load(source, whole)
+        future = sender.sync_async()
+        train(source, version)
+        assert len(future.result().delivered) == len(receivers)
+        assert version in (1, *joining) or not sender._source._snapshot._memories
+        assert {receiver.swap() for receiver in receivers} == {version}
+        assert_holds([served, late, other][: len(receivers)], whole)
+
+
+def test_a_layout_that_joins_after_the_weights_were_let_go_waits_for_the_next_version(channel, monkeypatch):
+    whole, other, receivers = start(), rollout(torch.float32), []
+    sender, first = channel.sender(whole, delta=True), channel.receiver(rollout())
+    deliver(sender, first)
+    with monkeypatch.context() as patch:
+        join = [lambda: receivers.append(channel.receiver(other, replica="late"))]
+        patch.setattr(sender._source, "await_kernels", lambda: join and join.pop()())
+        assert "joined after sync_async()" in sender.sync_async().result().failed["late"]
+    assert receivers[0].swap(sender.sync_async().result().version) == 3
+    assert_holds(other, whole)
+
+
+def test_fp8_is_patched_with_its_scales(channel):
+    from tests.trainers.test_quantising import quantised
+
+    whole = {"proj": start()["proj"]}
+    source = split(whole, 3)
+    served = dict(
+        zip(("proj", "proj_scale_inv"), (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True)
+    )
+    trainers, receiver = channel.trainers(source, delta=True), channel.receiver(served)
+    for version in (1, 2, 3):
+        nudge(whole, version)
+        load(source, whole)
+        assert sum(each.nbytes for each in deliver(trainers, receiver)) < nbytes(served) / 10 or version == 1
+        assert_holds(served, dict(zip(served, quantised(whole["proj"]), strict=True)))
+
+
+def test_a_bad_delta_is_refused(channel):
+    with pytest.raises(ValueError, match='delta must be "auto", "host", True or False'):
+        channel.sender(start(), delta="yes")

@@ -1,0 +1,27 @@
+import pytest
+
+from weightsync.protocol.relays import MAX_CHAIN, Site, chains
+
+
+def sites(count, gbps, trainers_gbps):
+    return {index: Site("layout", f"10.0.0.{index}", gbps, trainers_gbps) for index in range(count)}
+
+
+@pytest.mark.parametrize(
+    ("gbps", "trainers_gbps", "lengths"),
+    [(400, 400, [8]), (400, 100, [8]), (400, 1200, [2, 3, 3]), (400, 6400, [1] * 8), (0, 400, [8]), (400, 0, [8])],
+)
+def test_there_are_as_many_chains_as_the_trainers_can_feed(gbps, trainers_gbps, lengths):
+    found = chains(sites(8, gbps, trainers_gbps))
+    assert list(map(len, found)) == lengths
+    assert sorted(key for chain in found for key in chain) == list(range(8))
+
+
+def test_a_chain_is_never_longer_than_the_limit():
+    assert max(map(len, chains(sites(256, 1, 1)))) == MAX_CHAIN
+
+
+def test_a_chain_enters_each_network_once_and_ends_with_the_slowest():
+    hosts = {"10.2.0.9": 100, "10.10.0.1": 100, "10.1.0.1": 10, "10.2.0.10": 100, "10.10.0.2": 100}
+    found = chains({host: Site("layout", host, gbps, 0) for host, gbps in hosts.items()})
+    assert found == [["10.2.0.9", "10.2.0.10", "10.10.0.1", "10.10.0.2", "10.1.0.1"]]

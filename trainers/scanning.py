@@ -1,0 +1,203 @@
+"""Finding what has changed in a route, once for each version, however many replicas it leads to."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+import numpy as np
+
+from weightsync._native import copies as records
+from weightsync._native.copies import Copies
+from weightsync.deltas import Baseline, Scanner, Voucher
+from weightsync.errors import TransportError
+from weightsync.manifest import Manifest
+from weightsync.places import Place
+from weightsync.plan import pieces as cutting
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.shift import Shift
+
+logger = logging.getLogger(__name__)
+
+Delta: TypeAlias = bool | Literal["auto", "host"]
+Patches: TypeAlias = list[bytes] | None
+"""What a piece comes to. None if it must go dense."""
+Listener: TypeAlias = Callable[[Sequence[Patches] | BaseException], None]
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One round's."""
+
+    shift: Shift
+    base: int
+    found: list[Patches] = field(default_factory=list)
+    listeners: list[Listener] = field(default_factory=list)
+    error: BaseException | None = None
+    version: int = 0
+
+
+class Scan:
+    """What like replicas share of some pieces: the baseline, if there is one, and this round's patches.
+
+    Its methods run on the shift's thread.
+    """
+
+    def __init__(self, count: int, baseline: Baseline | None) -> None:
+        self.baseline, self._count = baseline, count
+        self._pass: _Pass | None = None
+        self._holds = 0
+        """The version in the baseline, if that is whole and has a number."""
+
+    def fits(self, base: int) -> bool:
+        """Whether this round's patches are good for a replica that holds `base`. Digests alone are, for any."""
+        assert self._pass
+        return bool(base) and (not self.baseline or base == self._pass.base)
+
+    def has_begun(self, shift: Shift) -> bool:
+        return self._pass is not None and self._pass.shift is shift
+
+    def follow(self, reader: Scanner | Voucher, shift: Shift, version: int, listener: Listener) -> None:
+        """Tells the listener of each piece in order. The first to follow in a round starts the pass."""
+        is_new = not self.has_begun(shift)
+        this = self._begin(shift) if is_new or not self._pass else self._pass
+        this.version = version
+        this.listeners.append(listener)
+        listener(this.error or this.found)
+        self._settle(this)
+        if is_new:
+            self._step(reader, this)
+
+    def run(self, reader: Scanner | Voucher, shift: Shift) -> None:
+        """The whole pass at once, before the round has begun."""
+        if not self.has_begun(shift):
+            this = self._begin(shift)
+            while len(this.found) < self._count:
+                this.found += self._read(reader, this)
+
+    def _begin(self, shift: Shift) -> _Pass:
+        this = self._pass = _Pass(shift, self._holds)
+        self._holds = 0
+        shift.at_end(lambda: (this.found.clear(), this.listeners.clear()))
+        return this
+
+    def _step(self, reader: Scanner | Voucher, this: _Pass) -> None:
+        """It queues the next, so that all routes move on in turn."""
+        try:
+            news: Sequence[Patches] | BaseException = self._read(reader, this)
+        except Exception as error:
+            news = this.error = error
+        if not isinstance(news, BaseException):
+            this.found += news
+            self._settle(this)
+        for listener in this.listeners:
+            listener(news)
+        if not this.error and len(this.found) < self._count:
+            this.shift.submit(partial(self._step, reader, this))
+
+    def _read(self, reader: Scanner | Voucher, this: _Pass) -> Sequence[Patches]:
+        first = len(this.found)
+        stop = min(first + reader.stride, self._count)
+        if isinstance(reader, Voucher):
+            return reader.run(first, stop)
+        return reader.run(first, stop, compare=bool(this.base))
+
+    def _settle(self, this: _Pass) -> None:
+        if len(this.found) == self._count:
+            self._holds = this.version
+
+
+@dataclass(frozen=True, eq=False)
+class Section:
+    """The pieces of a route that lie in one place and are treated alike."""
+
+    place: Place
+    pieces: list[Copies]
+    """Dense, from that place: the baseline's, if there is one."""
+    scan: Scan | None = None
+    reader: Scanner | Voucher | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A whole route."""
+
+    sections: list[Section]
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether all of it is in baselines."""
+        return all(section.scan and section.scan.baseline for section in self.sections)
+
+    def scan(self, shift: Shift) -> None:
+        for section in self.sections:
+            if section.scan and section.reader:
+                section.scan.run(section.reader, shift)
+
+    def is_scanned(self, shift: Shift) -> bool:
+        return all(section.scan and section.scan.has_begun(shift) for section in self.sections)
+
+
+class Scans:
+    """Cuts routes into sections, on the planner's thread."""
+
+    def __init__(self, delta: Delta) -> None:
+        if not isinstance(delta, bool) and delta not in ("auto", "host"):
+            raise ValueError(f'delta must be "auto", "host", True or False, not {delta!r}')
+        self._delta = delta
+        self._scans: WeakValueDictionary[bytes, Scan] = WeakValueDictionary()
+        self._cuts: WeakKeyDictionary[Placement, WeakValueDictionary[tuple[str, bool], Cut]] = WeakKeyDictionary()
+
+    def keeps_baseline(self, transport: str) -> bool:
+        """Within a host, a copy is quicker than a comparison."""
+        return self._delta if isinstance(self._delta, bool) else transport != "shm"
+
+    def cut(self, route: Copies, wanted: Manifest, placement: Placement, transport: str) -> Cut:
+        """It lives, and so does its baseline, for as long as somebody holds it."""
+        cuts, baseline = self._cuts.setdefault(placement, WeakValueDictionary()), self.keeps_baseline(transport)
+        if not (cut := cuts.get((wanted.digest, baseline))):
+            cut = cuts[wanted.digest, baseline] = Cut(self._sections(route, wanted, placement, baseline))
+        return cut
+
+    def _sections(self, route: Copies, wanted: Manifest, placement: Placement, baseline: bool) -> list[Section]:
+        copies, places = placement.resolve(route)
+        limit_bytes = cutting.piece_bytes(int(records.nbytes(route).sum()))
+        is_frozen = placement.is_frozen(route["src"]) & (not baseline)
+        sections = []
+        for place, rows in places.items():
+            for frozen in (False, True):
+                if not (pieces := cutting.cut(copies[rows[is_frozen[rows] == frozen]], limit_bytes)):
+                    continue
+                if baseline:
+                    sections.append(self._with_baseline(wanted, pieces, place))
+                elif frozen:
+                    scan = self._shared(wanted, pieces, "frozen", lambda: None)
+                    sections.append(Section(place, pieces, scan, Voucher(pieces, place)))
+                else:
+                    sections.append(Section(place, pieces))
+        return sections
+
+    def _with_baseline(self, wanted: Manifest, pieces: list[Copies], place: Place) -> Section:
+        home = None if self._delta == "host" else place
+        try:
+            scan = self._shared(wanted, pieces, "kept", lambda: Baseline(pieces, home))
+        except TransportError as error:
+            if self._delta is True:
+                raise
+            logger.warning("sending dense: %s", error)
+            return Section(place, pieces)
+        assert scan.baseline
+        dense = [scan.baseline.dense(index) for index in range(len(pieces))]
+        return Section(scan.baseline.place, dense, scan, scan.baseline.scanner(pieces, place))
+
+    def _shared(self, wanted: Manifest, pieces: list[Copies], kind: str, make: Callable[[], Baseline | None]) -> Scan:
+        """By where the pieces land, which outlasts any move of the weights."""
+        joined, key = np.concatenate(pieces), hashlib.sha256(f"{kind} {wanted.digest}".encode())
+        for column in (joined["dst"], joined["dst_dtype"], joined["shape"], joined["dst_strides"]):
+            key.update(column.tobytes())
+        if not (scan := self._scans.get(key.digest())):
+            scan = self._scans[key.digest()] = Scan(len(pieces), make())
+        return scan

@@ -1,0 +1,70 @@
+"""The trainers' lead starts the writes to replicas that have granted, some in chains, and watches those chains."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from weightsync.protocol.delivery import Delivery
+from weightsync.protocol.messages import Progress, Write
+from weightsync.protocol.relays import chains
+
+# How long after the last grant a chain waits for more replicas. Those that come later form their own.
+GATHER_S = 0.5
+# A chain that stands still for this long, or for a quarter of the timeout, is given up from there on.
+STALL_S = 2.0
+
+
+def start_writes(deliveries: Sequence[Delivery], number: int, now: float) -> None:
+    """`deliveries` are the open ones of round `number`."""
+    unwritten = [each for each in deliveries if not each.write]
+    is_proving = any(each.replica.plan is None for each in unwritten)
+    kinds = defaultdict(list)
+    for delivery in unwritten:
+        if delivery.site:
+            kinds[delivery.site.layout, delivery.base].append(delivery)
+        elif delivery.granted_at is not None:
+            _start([delivery], number)
+    for alike in kinds.values():
+        granted = {each: each.site for each in alike if each.granted_at is not None and each.site}
+        last_at = max((each.granted_at or 0 for each in granted), default=now)
+        if (len(granted) == len(alike) and not is_proving) or now - last_at >= GATHER_S:
+            for chain in chains(granted):
+                _start(chain, number)
+
+
+def follow_chain(
+    delivery: Delivery, state: str | None, ranks: Iterable[Progress], now: float, timeout_s: float
+) -> bool:
+    """Whether a replica that is behind others in a chain can still expect the version from them."""
+    moved, head = delivery.replica.reply.moved, delivery.upstream[0][0].replica.key
+    if moved != delivery.moved or any(head in each.preparing for each in ranks):
+        delivery.moved, delivery.since = moved, now
+    if delivery.is_cut_off or state != "granted":
+        return False
+    # The first piece has to pass through all before it.
+    if now - delivery.since < min(STALL_S, timeout_s / 4) * (1 if moved else len(delivery.upstream)):
+        return True
+    delivery.replica.from_chains.fail()
+    return False
+
+
+def _start(chain: Sequence[Delivery], number: int) -> None:
+    writes = []
+    for place, delivery in enumerate(chain):
+        replica, offer = delivery.replica, delivery.offer
+        assert offer
+        replica.holds = 0
+        delivery.upstream = [(each, each.attempt) for each in chain[:place]]
+        delivery.write = Write(
+            number,
+            offer.version,
+            replica.key,
+            replica.reply.targets,
+            delivery.patience_s,
+            delivery.attempt,
+            delivery.base,
+            is_relayed=place > 0,
+        )
+        writes.append(delivery.write)
+    chain[0].write = replace(writes[0], followers=tuple((each.replica, each.attempt) for each in writes[1:]))
+    chain[0].onward = tuple(writes[1:])
