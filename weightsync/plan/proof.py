@@ -123,6 +123,8 @@ class _Faults:
                 else "check that both sides build the same model, and that a Shard of a part or of a padded tensor "
                 "declares the checkpoint's `shape`"
             )
+            if len(theirs) == 2 and theirs[1:] == ours[1:] and theirs[0] > ours[0]:
+                remedy += f"; if it is a vocabulary that Megatron has padded, set `model.config.vocab_size = {ours[0]}`"
             self._found[key] = f"its full shape is {theirs} on the trainers but {ours} on rollout rank {rank}; {remedy}"
 
     def _check_ties(self, rank: int, wanted: Manifest, demand: Demand) -> None:

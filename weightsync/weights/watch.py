@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from weightsync.shard import Shard, with_scales
-from weightsync.weights import adapters, modules
+from weightsync.weights import adapters, megatron, modules
 from weightsync.weights.frozen import Frozen
 from weightsync.weights.merging import Merger
 from weightsync.weights.sources import Weights, given_shards, shards
@@ -66,6 +66,8 @@ class Watch:
 
     def refresh(self) -> None:
         """Computes the merged weights into the last `shards()`, on the current stream. Every rank must call it."""
+        if isinstance(self._weights, nn.Module):
+            megatron.check_gathered(self._weights)
         if self._merger:
             self._merger.refresh()
 

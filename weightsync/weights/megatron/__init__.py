@@ -4,7 +4,7 @@
 that into Hugging Face's.
 """
 
-from weightsync.weights.megatron.models import is_model, join, separate
+from weightsync.weights.megatron.models import check_gathered, is_model, join, separate
 from weightsync.weights.megatron.roles import to_checkpoint
 
-__all__ = ["is_model", "join", "separate", "to_checkpoint"]
+__all__ = ["check_gathered", "is_model", "join", "separate", "to_checkpoint"]

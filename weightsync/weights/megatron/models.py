@@ -1,6 +1,7 @@
 """Find the Megatron-Core models in a tree of modules, whose own names for layers and experts are local to a rank."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -49,6 +50,32 @@ def separate(tree: Tree) -> tuple[dict[str, list[nn.Module]], Tree]:
     return models, others
 
 
+def check_gathered(root: nn.Module) -> None:
+    """Raises if the distributed optimizer has left its gather to the next forward pass. It is no collective."""
+    for ddp in _data_parallels(root) if "megatron.core" in sys.modules else ():
+        if not (ddp.ddp_config.use_distributed_optimizer and ddp.ddp_config.overlap_param_gather):
+            continue
+        # Reducing the gradients clears `param_gather_dispatched`, and it is clear before the first gather too.
+        groups = (*ddp.bucket_groups, *ddp.expert_parallel_bucket_groups)
+        if any(not group.param_gather_dispatched or group.param_gather_handle is not None for group in groups):
+            raise PlanError(
+                "with overlap_param_gather, Megatron's parameters lack the other ranks' updates until they are "
+                "gathered; call start_param_sync(force_sync=True) on every model chunk before each sync"
+            )
+
+
+def _data_parallels(module: nn.Module) -> Iterator[Any]:
+    if _is_ddp(module):
+        yield module
+    elif _is_gpt(module):
+        # A model that was taken out of its wrapper still has the hook with which that one gathers.
+        cells = (cell for hook in module._forward_pre_hooks.values() for cell in getattr(hook, "__closure__", ()) or ())
+        yield from filter(_is_ddp, (cell.cell_contents for cell in cells))
+    else:
+        for child in module.children():
+            yield from _data_parallels(child)
+
+
 def _is_gpt(module: nn.Module) -> bool:
     return is_instance(module, "megatron.core.models.gpt.gpt_model", "GPTModel")
 
@@ -71,13 +98,7 @@ def _is_chunks(module: nn.Module) -> bool:
 
 def _check_other(path: str, module: Any) -> None:
     kind = type(module).__name__
-    if _is_ddp(module):
-        if module.ddp_config.use_distributed_optimizer and module.ddp_config.overlap_param_gather:
-            raise PlanError(
-                f"{path}: with overlap_param_gather, the parameters lack part of each optimizer step until the next "
-                "forward pass; turn it off"
-            )
-    elif is_instance(module, "megatron.core.distributed.data_parallel_base", "_BaseDataParallel"):
+    if is_instance(module, "megatron.core.distributed.data_parallel_base", "_BaseDataParallel") and not _is_ddp(module):
         raise PlanError(f"{path}: Megatron's {kind} is not supported; use its DistributedDataParallel")
     is_megatrons = is_instance(module, "megatron.core.transformer.module", "MegatronModule") or any(
         is_instance(module, "megatron.core.tensor_parallel.layers", layer) for layer in _PARALLEL_LAYERS

@@ -157,7 +157,6 @@ REFUSALS = {f"has {option}": lambda model, option=option: with_option(model, opt
     "FSDP over a Megatron model": with_fsdp,
     "_BaseDataParallel is not supported": with_another_data_parallel,
     "pg_collection.* megatron-core 0.16.1": of_another_version,
-    "overlap_param_gather": lambda model: wrap(model, overlap_param_gather=True),
     "the same vp_stage": lambda model: [model, model],
     "the model: a TransformerBlock holds": lambda model: model.decoder,
     "0: a ColumnParallelLinear holds": lambda model: nn.Sequential(model.output_layer),

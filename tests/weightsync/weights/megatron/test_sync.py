@@ -108,7 +108,11 @@ def sync_with_padding(vocab_size):
 
 @pytest.mark.parametrize(
     ("vocab_size", "message"),
-    [(None, r"lm_head.*\[48, 16\].*\[20, 16\]"), (21, r"\[21, 16\].*\[20, 16\]"), (49, "is 49, but .* has 48 rows")],
+    [
+        (None, r"\[48, 16\].*config\.vocab_size = 20"),
+        (21, r"\[21, 16\].*\[20, 16\]"),
+        (49, "is 49, but .* has 48 rows"),
+    ],
 )
 def test_a_wrong_or_missing_vocabulary_size_is_refused(workers, vocab_size, message):
     with pytest.raises(ws.PlanError, match=message):
@@ -140,3 +144,30 @@ def test_an_offloaded_buffer_is_refused_and_then_followed(workers):
     [seen] = workers.run(sync_around_offloading, 1, states)
     for served, state in zip(seen, states, strict=True):
         assert_same_state(served, state)
+
+
+def sync_around_a_gather(is_wrapped, address):
+    """Gives the values that were served after each step."""
+    with megatron(job := Job("Llama")), Channel(store=address) as channel:
+        receiver = channel.receiver(served := wiped(reference(job, 0))) if dist.get_rank() == 0 else None
+        [model], seen = build(job, VOCAB), []
+        ddp = wrap(model, overlap_param_gather=True)
+        sender = channel.sender([ddp] if is_wrapped else model)
+        for version in VERSIONS:
+            ddp.finish_grad_sync()
+            for bucket in ddp.buffers[0].buckets:  # The distributed optimizer writes only this rank's part.
+                bucket.param_data.chunk(2)[dist.get_rank()].fill_(version)
+            for next_move in ({}, {"force_sync": True}):  # Not begun, and then in flight.
+                with pytest.raises(ws.PlanError, match="start_param_sync"):
+                    sender.sync()
+                ddp.start_param_sync(**next_move)
+            report = sender.sync()
+            if receiver:
+                receiver.swap(report.version)
+                seen.append(torch.cat([each.flatten() for each in served.parameters()]).unique().tolist())
+        return seen
+
+
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_a_pending_gather_of_parameters_is_refused_until_it_is_done(workers, address, is_wrapped):
+    assert workers.run(sync_around_a_gather, 2, is_wrapped, address)[0] == [[1.0], [2.0]]
