@@ -1,6 +1,7 @@
 """FP8 in flight: a trainer rank's quantised copy of its own shards, made once for each version."""
 
 import hashlib
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -43,7 +44,7 @@ class Quantising:
     """Follows one recipe, for all the replicas that ask for it."""
 
     def __init__(self, station: Station, exchange: Exchange, sources: plan.Sources, rank: int, recipe: Recipe) -> None:
-        """On the planner's thread, like `place`. `sources` are the plain ones."""
+        """On the planner's thread. `sources` are the plain ones."""
         self._station, self._exchange = station, exchange
         self._digest = hashlib.sha256(repr(recipe).encode()).digest()[:8]
         self._own = Quantised.of(sources.manifests[rank], dict(recipe))
@@ -52,19 +53,22 @@ class Quantising:
         self._placements: WeakKeyDictionary[Placement, Placement] = WeakKeyDictionary()
         """For each place where the weights have been read: the same, with the quantised shards."""
         self._jobs: WeakKeyDictionary[Placement, list[Job]] = WeakKeyDictionary()
+        self._placing = threading.Lock()
         self._batch: _Batch | None = None
 
     def place(self, plain: Placement) -> Placement:
+        """The first call for a placement allocates and compiles, so it must be outside `with station:`."""
         if plain not in self._placements:
-            self._placements[plain] = self._place(plain)
+            with self._placing:
+                if plain not in self._placements:
+                    self._placements[plain] = self._place(plain)
         return self._placements[plain]
 
     def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None]:
         """Inside `with station:`. It finishes when the quantised shards hold that version."""
         if not self._batch or self._batch.version != version:
             batch = self._batch = _Batch(version, shift)
-            jobs = self._jobs[plain]
-            self._then(batch, shift.submit(partial(self._measure, jobs)), partial(self._trade_maxima, jobs))
+            self._then(batch, shift.submit(partial(self._measure, plain)), partial(self._trade_maxima, plain))
         return self._batch.ready
 
     @property
@@ -73,20 +77,21 @@ class Quantising:
         late = self._batch.awaited if self._batch and not self._batch.shift.has_ended else ()
         return f"no FP8 maxima have come from trainer {name_ranks(sorted(late))}" if late else None
 
-    def _measure(self, jobs: list[Job]) -> Maxima:
+    def _measure(self, plain: Placement) -> Maxima:
+        self.place(plain)  # A rank that has nothing to write has prepared no route, but others may need its maxima.
         maxima = np.zeros(self._own.num_blocks, np.uint32)
-        for job in jobs if len(self._trade.edges) else ():
+        for job in self._jobs[plain] if len(self._trade.edges) else ():
             np.maximum(maxima, job.measure(), out=maxima)
         return maxima
 
-    def _trade_maxima(self, jobs: list[Job], batch: _Batch, maxima: Maxima) -> None:
+    def _trade_maxima(self, plain: Placement, batch: _Batch, maxima: Maxima) -> None:
         topic, receives = (self._digest, batch.version), self._trade.receives
         heard: list[tuple[Ints, Maxima]] = []
 
         def quantise() -> None:
             for entries, values in heard:
                 np.maximum.at(maxima, entries, values)
-            for job in jobs:
+            for job in self._jobs[plain]:
                 job.quantise(maxima)
 
         def listen(is_first: bool = False) -> None:

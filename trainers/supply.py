@@ -27,7 +27,7 @@ class Supply:
     _quantising: Quantising | None
 
     def place(self, plain: Placement) -> Placement:
-        """Where this rank's part of `sources` lies. The first call for a placement is on the planner's thread."""
+        """Where this rank's part of `sources` lies. Inside `with station:`, only once `fill` has finished."""
         return self._quantising.place(plain) if self._quantising else plain
 
     def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None] | None:

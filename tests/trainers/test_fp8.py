@@ -24,6 +24,7 @@ from tests.channels import (
     eventually,
     in_background,
     split,
+    trained,
 )
 from tests.channels import channel as channel
 from tests.fp8_shards import FP8, SHAPES, assert_holds, by_rows, load, shard, weights, whole
@@ -75,7 +76,7 @@ def test_any_cuts_give_the_bits_of_the_whole_tensor(channel, seed):
     shapes = {name: (*outer, rng.randint(1, 40), rng.randint(1, 40)) for name, outer in outers.items()}
     dtype = rng.choice(SOURCES)
     source, replicas = random_trainers(rng, shapes, dtype), [random_replica(rng, shapes, dtype) for _ in range(2)]
-    trainers = channel.trainers(source, verify=rng.random() < 0.5, min_replicas=2)
+    trainers = channel.trainers(source, verify=rng.random() < 0.5, delta=bool(seed % 2), min_replicas=2)
     receivers = [channel.replica(str(n), each, mode=rng.choice(MODES)) for n, each in enumerate(replicas)]
     for version in (1, 2):
         tensors = load(source, weights((seed, version), shapes, dtype) | {"step": torch.ones(1)})
@@ -87,12 +88,37 @@ def test_one_block_on_four_ranks_takes_its_maximum_from_each_in_turn(channel, tr
     halves = [(0, 50), (50, 128)]
     source = [[shard("w", (128, 128), box, torch.float32)] for box in itertools.product(halves, halves)]
     served = whole((128, 128), {"w": (128, 128)})
-    trainers, receiver = channel.trainers(source), channel.receiver(served)
+    trainers, receiver = channel.trainers(source, delta=False), channel.receiver(served)
     for turn, corner in enumerate(itertools.product((0, -1), repeat=2)):
         tensors = {"w": torch.linspace(-1, 1, 128 * 128).view(128, 128)}
         tensors["w"][corner] = -9.0 + turn
         load(source, tensors)
         assert sum(report.nbytes for report in deliver(trainers, receiver)) == 128 * 128 + 4
+        assert_holds(served, tensors)
+
+
+def test_a_delta_has_the_values_that_another_ranks_new_maximum_changed(channel):
+    shapes = {"w": (24, 4096)}
+    source, served, tensors = by_rows(2, shapes), whole((8, 8), shapes), trained(0, shapes, torch.bfloat16)
+    trainers, receiver = channel.trainers(source, delta=True), channel.receiver(served)
+    for version in (1, 2, 3, 4):
+        tensors["w"][12, 100] = 10.0 * version
+        load(source, tensors)
+        nbytes = sum(report.nbytes for report in deliver(trainers, receiver))
+        assert_holds(served, tensors)
+    assert nbytes < served[0].tensor.nbytes // 10
+
+
+def test_ranks_that_write_nothing_still_take_part(channel):
+    """One of two copies of a row is not sent, and the last rank has nothing that the rollout wants."""
+    rows = by_rows(2, {"w": (2, 1)})
+    source, served = [*rows, *by_rows(2, {"w": (2, 1)}), whole(None, {"other": (2, 2)})], whole((8, 8), {"w": (2, 1)})
+    trainers, receiver = channel.trainers(source, verify=True), channel.receiver(served)
+    for version in (1, 2, 3):
+        tensors = load(source, weights(version, {"w": (2, 1), "other": (2, 2)}))
+        futures = trainers.attempt("sync") if version < 3 else [sender.sync_async() for sender in trainers]
+        assert [future.result(PATIENCE_S).nbytes for future in futures].count(0) >= 2
+        assert receiver.swap() == version
         assert_holds(served, tensors)
 
 
