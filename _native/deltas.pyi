@@ -3,6 +3,8 @@
 The work is done without the GIL. Addresses are trusted, and patches are not.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -29,7 +31,7 @@ class Copies:
     def encode(self, first: int, stop: int, findings: int, changes: int) -> list[bytes] | None:
         """From the addresses of the piece's first `ws_finding`, and of their list, which is 0 with no baseline."""
 
-def apply(stretches: NDArray[np.int64], patch: bytes | memoryview) -> None:
+def apply(stretches: NDArray[np.int64], patches: Sequence[bytes | memoryview]) -> None:
     """Each row of `stretches` is a `ws_stretch`."""
 
 class Agenda:

@@ -144,10 +144,20 @@ cdef ws_region region_of(const int64_t[:, ::1] stretches) except *:
     return ws_region(<const ws_stretch *>&stretches[0, 0], stretches.shape[0])
 
 
-def apply(const int64_t[:, ::1] stretches not None, const uint8_t[::1] patch not None):
+def apply(const int64_t[:, ::1] stretches not None, patches):
     cdef ws_region region = region_of(stretches)
-    with nogil:
-        verdict = ws_apply(region, &patch[0], patch.shape[0])
+    cdef ws_verdict verdict = WS_APPLIED
+    cdef const uint8_t[::1] patch
+    held = [memoryview(each) for each in patches]
+    cdef int64_t[:, ::1] spans = np.empty((len(held), 2), np.int64)
+    cdef Py_ssize_t index
+    for index, patch in enumerate(held):
+        spans[index, 0], spans[index, 1] = <int64_t>&patch[0], patch.shape[0]
+    with nogil:  # Once for all, since a busy thread keeps the GIL for milliseconds each time that it gets it.
+        for index in range(spans.shape[0]):
+            verdict = ws_apply(region, <const uint8_t *>spans[index, 0], spans[index, 1])
+            if verdict != WS_APPLIED:
+                break
     refuse(verdict)
 
 

@@ -16,7 +16,7 @@
 static const int64_t OFFSETS[STRETCHES] = {8, 108, 1024}, SIZES[STRETCHES] = {100, 701, 2 * WS_BLOCK_BYTES + 77};
 
 /* Each stretch is an allocation of its own, for AddressSanitizer. Without that, guards show stray stores. */
-#ifdef __SANITIZE_ADDRESS__
+#if defined(__SANITIZE_ADDRESS__) || defined(LIBFUZZER)
 #define GUARD_BYTES 0
 #else
 #define GUARD_BYTES 64

@@ -35,13 +35,14 @@ class DeltaStream:
     def launch(self, name, programs, keys, arguments, settings):
         import triton.language as tl
 
-        sums = {  # Triton's own were defined for the compiler.
+        reductions = {  # Triton's own were defined for the compiler.
             "sum": lambda block, axis: tl.reduce(block, axis, tl.standard._sum_combine),
+            "max": lambda block, axis: tl.reduce(block, axis, tl.standard._elementwise_max),
             "cumsum": lambda block, axis: tl.associative_scan(block, axis, tl.standard._sum_combine),
         }
 
         def run():
-            with np.errstate(all="ignore"), mock.patch.multiple(tl, **sums):
+            with np.errstate(all="ignore"), mock.patch.multiple(tl, **reductions):
                 getattr(interpreted(), name)[(programs,)](keys, *arguments, **settings)
 
         if programs:

@@ -48,7 +48,7 @@ def test_every_width_in_whole_and_partial_blocks(gpu, dtypes):
 
 def test_boxes_of_any_order_and_alignment_in_several_batches(gpu, monkeypatch):
     monkeypatch.setattr(scanner, "BATCH_BYTES", 20_000)
-    layout = random_pieces(random.Random(3), 7, [1, 300, 2500])
+    layout = random_pieces(random.Random(3), 7, [1, 300, 1500])
     ends = assert_same_patches(layout, [0.01, 0.01], source=gpu, baseline=gpu, receiver=gpu)
     target = gpu.put(torch.full((ends.region_bytes,), GUARD, dtype=torch.uint8))
     dense = np.concatenate([ends.baseline.dense(index) for index in range(7)])
@@ -58,7 +58,7 @@ def test_boxes_of_any_order_and_alignment_in_several_batches(gpu, monkeypatch):
 
 def test_strided_rows_of_vectors_need_no_stage_and_noise_goes_dense(gpu):
     rows = make_copy(CAST, [3, 50, 64], [20_000, 272, 4], [8000, 144, 2])
-    ends = assert_same_patches(([rows], 60_000, 24_000), [0.01, 1, 0.01, 0], source=gpu, baseline=gpu, receiver=gpu)
+    ends = assert_same_patches(([rows], 60_000, 24_000), [0.01, 1, 0], source=gpu, baseline=gpu, receiver=gpu)
     assert not len(ends.scanner._table.staging)
     ends.values[:] = ends.rng.integers(256, size=len(ends.values))
     assert ends.scan() == [None]

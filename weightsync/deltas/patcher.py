@@ -40,7 +40,6 @@ class Patcher:
             if self._on_device:
                 self._on_device.apply(patches)
             else:
-                for patch in patches:
-                    native.apply(self._stretches, patch)
+                native.apply(self._stretches, patches)
         except native.Refused as fault:
             raise TransportError(f"a patch {fault}; this rank needs a dense copy") from None

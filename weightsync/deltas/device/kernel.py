@@ -46,9 +46,12 @@ def _as_pairs(words, SIZE: tl.constexpr):
 
 @triton.jit
 def _list(changes, places, finding, counter, listed, SIZE: tl.constexpr):
-    """Takes room in the list for the changes that are not zero, and stores them there in order."""
-    is_changed = changes != 0
-    flags = is_changed.to(tl.int32)
+    """Takes room in the list for the changes that are not zero, and stores them there in order.
+
+    It stores one of each unit at a time. A store of the whole block would move a pointer for each word through
+    shared memory, of which some GPUs have too little.
+    """
+    flags = (changes != 0).to(tl.int32)
     in_unit = tl.sum(flags, 1)
     count = tl.sum(in_unit, 0)
     tl.store(finding + 1, count.to(tl.int64))
@@ -57,9 +60,12 @@ def _list(changes, places, finding, counter, listed, SIZE: tl.constexpr):
         nbytes = (places_at + 2 * count + 7) // 8 * 8
         offset = tl.atomic_add(_pointers(counter, 8), nbytes.to(tl.int64), sem="relaxed")
         tl.store(finding + 2, offset)
-        ranks = (tl.cumsum(in_unit, 0) - in_unit)[:, None] + tl.cumsum(flags, 1) - flags
-        tl.store(_pointers(listed + offset, SIZE) + ranks, changes, is_changed)
-        tl.store(_pointers(listed + offset + places_at, 2) + ranks, places.to(tl.int16), is_changed)
+        before, ranks = tl.cumsum(in_unit, 0) - in_unit, tl.cumsum(flags, 1) * flags
+        for nth in range(tl.max(in_unit, 0)):
+            is_nth, has_nth = ranks == nth + 1, in_unit > nth
+            change, place = tl.sum(tl.where(is_nth, changes, 0), 1), tl.sum(tl.where(is_nth, places, 0), 1)
+            tl.store(_pointers(listed + offset, SIZE) + before + nth, _sized(change, SIZE), has_nth)
+            tl.store(_pointers(listed + offset + places_at, 2) + before + nth, place.to(tl.int16), has_nth)
 
 
 @triton.jit(do_not_specialize=["rows", "width", "programs", "mode", "stage", "findings", "counter", "listed"])
