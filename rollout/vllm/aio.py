@@ -65,6 +65,7 @@ class AsyncFollower:
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
-            with self._follower._stopping():
-                await asyncio.gather(running, return_exceptions=True)
+            self._follower.stop()
+            await asyncio.gather(running, return_exceptions=True)
+            self._follower._must_stop = False  # The call may have ended first.
             raise

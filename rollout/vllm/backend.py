@@ -17,7 +17,7 @@ from weightsync.rollout.receiver import Receiver
 from weightsync.rollout.vllm import checkpoint, internals, notice
 from weightsync.rollout.vllm.notice import Join, Load, Notice
 from weightsync.rollout.vllm.plan import Plan
-from weightsync.rollout.vllm.reload import Reload, is_torn
+from weightsync.rollout.vllm.reload import Reload, is_torn, mark_torn
 from weightsync.weights import Watch
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,10 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(self.parse_update_info(update_info))
 
     def finish_weight_update(self) -> None:
-        self._publish(self._agree(self._swap), self._load.call, must_raise=True)
+        answer = self._agree(self._swap)
+        if answer.is_torn:  # Of a pipeline's stages, only the last computes logits.
+            mark_torn(self.model)
+        self._publish(answer, self._load.call, must_raise=True)
 
     def shutdown(self) -> None:
         self._leave()

@@ -54,6 +54,6 @@ def _of_files(model_config: Any) -> Shapes:
         folder = Path(cached).parent
     found = {}
     for path in sorted(folder.glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+        with safe_open(path, "pt") as file:
             found.update({name: tuple(file.get_slice(name).get_shape()) for name in file.keys()})  # noqa: SIM118
     return {name: shape for name, shape in found.items() if not name.endswith(SCALE_SUFFIX)}

@@ -18,6 +18,10 @@ class Control(Protocol):
     """`mode` is one of vLLM's: "keep", "wait" or "abort"."""
 
     def world_size(self) -> int: ...
+    def is_local(self) -> bool:
+        """Whether the worker runs in this process."""
+        return False
+
     def join(self, info: dict[str, Any]) -> None: ...
     def leave(self) -> None: ...
     def is_sleeping(self) -> bool:
@@ -30,12 +34,17 @@ class Control(Protocol):
     def wake(self, tags: list[str] | None) -> None: ...
 
 
-class Offline:
+class Offline(Control):
     def __init__(self, llm: Any) -> None:
         self._llm, self._engine = llm, llm.llm_engine
+        self._is_core_here = hasattr(self._engine.engine_core, "engine_core")
 
     def world_size(self) -> int:
         return _world_size(self._engine.vllm_config)
+
+    def is_local(self) -> bool:
+        executor = self._engine.vllm_config.parallel_config.distributed_executor_backend
+        return self._is_core_here and executor in ("uni", "external_launcher")
 
     def join(self, info: dict[str, Any]) -> None:
         self._llm.init_weight_transfer_engine({"init_info": info})
@@ -48,7 +57,7 @@ class Offline:
 
     def pause(self, mode: str, *, clear_cache: bool) -> None:
         engine = self._engine
-        if mode == "wait" and hasattr(engine.engine_core, "engine_core"):  # In this process, only the caller steps it.
+        if mode == "wait" and self._is_core_here:  # Then only the caller steps it.
             if engine.get_num_unfinished_requests():
                 raise WeightSyncError(
                     'requests="finish", but this LLM has some that only its caller can finish; '
@@ -78,7 +87,7 @@ class Offline:
         self._llm.wake_up(tags)
 
 
-class Async:
+class Async(Control):
     """Its calls are made from another thread than the loop's."""
 
     def __init__(self, engine: Any, loop: asyncio.AbstractEventLoop) -> None:
@@ -121,7 +130,7 @@ class Async:
         return future.result()
 
 
-class Server:
+class Server(Control):
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise UsageError(f"a server's address has the form http://127.0.0.1:8000, not {url!r}")

@@ -60,8 +60,12 @@ class Follower:
     ) -> None:
         if requests not in _PAUSE_MODES:
             raise ValueError(f'requests must be "continue", "finish" or "abort", not {requests!r}')
+        if mode not in ("copy", "inplace"):
+            raise ValueError(f'mode must be "copy" or "inplace", not {mode!r}')
         timeout = arguments.silence_s(timeout)
         self._control = _control(engine, replica, timeout)
+        if not (store is None or isinstance(store, str) or self._control.is_local()):
+            raise TypeError('a store object cannot reach vLLM\'s other processes; give store="host:port"')
         self._requests, self._keep_cache = requests, keep_cache
         self._directory = Directory(open_store(store, timeout), channel)
         self._directory.roster()
@@ -81,8 +85,8 @@ class Follower:
             self._control.world_size(),
         )
         self._notice, self._calls = Notice(), 0
-        self._lock, self._stop = threading.RLock(), threading.Event()
-        self._is_closed = False
+        self._lock = threading.RLock()
+        self._is_closed = self._must_stop = False
         self._peek(None)
 
     @property
@@ -121,10 +125,10 @@ class Follower:
     def follow(self, on_swap: Callable[[int], None] | None = None) -> int:
         """Swaps in each version as it comes, until the trainer finishes, and returns the last.
 
-        It outlasts a trainer that dies, and leaves the engine alone while that is asleep or paused.
+        It outlasts a trainer or a store that dies, and leaves the engine alone while that is asleep or paused.
         """
         with self._turn():
-            while not self._stop.is_set():
+            while not self._must_stop:
                 try:
                     wanted = self._await(self.version + 1, None)
                     if wanted and (self._notice.is_torn or not self._control.is_sleeping()):
@@ -138,9 +142,10 @@ class Follower:
                     break
                 except _Stopped:
                     break
-                except (SyncTimeout, TransportError) as error:
+                except (StoreDown, SyncTimeout, TransportError) as error:
                     logger.warning("%s", error)
-                self._stop.wait(_LAST_POLL_S)
+                    time.sleep(_IDLE_POLL_S)
+                time.sleep(_LAST_POLL_S)
             return self.version
 
     def wake(self, *, timeout: float | None = None) -> int:
@@ -162,14 +167,18 @@ class Follower:
                 try:
                     yield
                 except BaseException:
-                    with self._stopping():
-                        woken.exception()
+                    self.stop()
                     raise
                 woken.result()
 
+    def stop(self) -> None:
+        """Ends `follow`, or a wait for a version, but not a swap that has begun. A signal handler may call it."""
+        self._must_stop = True
+
     def close(self) -> None:
-        """Leaves the channel, and frees the spare buffers. The engine keeps its weights. It ends a wait or `follow`."""
-        with self._stopping(), self._lock:
+        """Stops, leaves the channel, and frees the spare buffers. The engine keeps its weights."""
+        self.stop()
+        with self._lock:
             if not self._is_closed:
                 self._is_closed = True
                 with suppress(Exception):  # The engine may have gone first.
@@ -190,19 +199,11 @@ class Follower:
                 raise WeightSyncError("this Follower has been closed")
             yield
         finally:
+            self._must_stop = False
             self._lock.release()
 
-    @contextmanager
-    def _stopping(self) -> Iterator[None]:
-        """Meanwhile, a call on another thread stops waiting for versions."""
-        self._stop.set()
-        try:
-            yield
-        finally:
-            self._stop.clear()
-
     def _wake_weights(self) -> None:
-        if self._control.is_sleeping() and not self._notice.is_torn:
+        if self._control.is_sleeping():
             self._control.wake(["weights"])
         self._peek(None)  # If the weights have moved, the workers join again, before the trainer looks for them.
 
@@ -221,8 +222,9 @@ class Follower:
         while not (ready := self._peek(wanted, time.monotonic() - start, timeout)):
             rest_until = min(time.monotonic() + _IDLE_POLL_S, math.inf if timeout is None else start + timeout)
             while True:
-                if self._stop.wait(delay_s):
-                    raise _Stopped("this Follower was closed while the call was waiting")
+                time.sleep(delay_s)
+                if self._must_stop:
+                    raise _Stopped("this Follower was stopped while the call was waiting")
                 before, begun = begun, self._directory.roster().version
                 delay_s = _FIRST_POLL_S if begun > before else min(1.2 * delay_s, _LAST_POLL_S)
                 if begun >= max(wanted, self.version + 1) or time.monotonic() >= rest_until:
@@ -255,14 +257,14 @@ class Follower:
         self._notice = self._notice.model_copy(update={"is_torn": True})  # Until the workers say otherwise.
         try:
             self._ask(self._control.load, vars(Load(version, timeout, self._calls)))
+        except StoreDown:  # The load succeeded, or it would have raised. The next answer will tell the step.
+            self._notice = Notice(version=version)
         except WeightSyncError as error:
             if self._notice.is_torn or is_blank:
                 error.add_note(f"Meanwhile, {_TORN}.")
             else:
                 resume()
             raise
-        if self._notice.is_torn:
-            raise WeightSyncError(f"the workers loaded different versions: {_TORN}")
         self._control.label(str(self.version))
         resume()
         self.pause_seconds = time.monotonic() - start
@@ -279,7 +281,7 @@ class Follower:
                 raise
             raise WeightSyncError(f"vLLM failed: {error}") from error
         if not self._read():
-            raise WeightSyncError("vLLM's workers did not answer through the store; check that they all can reach it")
+            raise StoreDown("vLLM's workers did not answer through the store; check that they all can reach it")
 
     def _read(self) -> bool:
         first = self._directory.get(notice.key(self.replica, 0), Notice)

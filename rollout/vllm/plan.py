@@ -86,7 +86,8 @@ def _rehearsal(model: Any) -> Iterator[None]:
 def _twin(tensor: Any) -> Tensor:
     real = tensor.untyped_storage()
     # Loaders read some buffers, such as the map of experts.
-    storage = torch.UntypedStorage(real.nbytes(), device="meta") if isinstance(tensor, nn.Parameter) else real.clone()
+    empty = torch.empty(real.nbytes(), dtype=torch.uint8, device="meta").untyped_storage()
+    storage = empty if isinstance(tensor, nn.Parameter) else real.clone()
     twin: Any = internals.storage_view(storage, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
     twin.__class__ = type(tensor)
     twin.__dict__ = dict(vars(tensor))

@@ -37,8 +37,7 @@ class Reload:
         if self._has_begun:
             return
         model = self._model
-        # Whoever resumes the engine after a failure gets an error. No graph captures this method.
-        model.compute_logits = _refuse
+        mark_torn(model)
         frozen = [tensor for name, tensor in internals.loadable_tensors(model) if name in self._plan.frozen]
         kept = [(tensor, tensor.data, dict(vars(tensor))) for tensor in frozen]
         try:
@@ -103,6 +102,11 @@ class Reload:
         storage, offset = self._tensors[part.target].untyped_storage(), view.storage_offset() + shift // view.itemsize
         live: Tensor = internals.storage_view(storage, offset, view.shape, view.stride(), view.dtype)
         return live
+
+
+def mark_torn(model: Any) -> None:
+    """Whoever resumes the engine now gets an error. No graph captures this method."""
+    model.compute_logits = _refuse
 
 
 def is_torn(model: Any) -> bool:

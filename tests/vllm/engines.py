@@ -6,6 +6,9 @@ from contextlib import contextmanager
 import torch
 import transformers
 
+import weightsync as ws
+from weightsync.rollout.vllm import Follower
+
 # vLLM reads these when it starts a process. Two cores cannot be shared out among its workers.
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -42,7 +45,19 @@ _COMMON = {
     "vocab_size": 101,
 }
 CONFIGS = {
+    "deepseek_v3": {
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 128,
+        "n_group": 2,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 64,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+    },
     "llama": {"num_key_value_heads": 1, "attention_bias": True},
+    "mamba2": {"chunk_size": 32, "head_dim": 32, "n_groups": 1, "num_heads": 8, "state_size": 16},
     "qwen3_moe": {
         "head_dim": 32,
         "moe_intermediate_size": 128,
@@ -67,6 +82,38 @@ def perturb(model, seed, scale):
         if tensor.is_floating_point():
             tensor += scale * torch.randn(tensor.shape, generator=generator)
     return model
+
+
+class Checkpoints:
+    """Two versions of a model, with the cold answer to each. `folder` holds the last."""
+
+    def __init__(self, model, folder, **arguments):
+        self.model, self.folder, self.states, self.answers = model, folder, [], []
+        for seed in (1, 2):
+            self.save(perturb(model, seed, 0.01))
+            self.states.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
+            self.answers.append(cold(folder, **arguments))
+        assert self.answers[0] != self.answers[1]
+
+    def save(self, model):
+        model.save_pretrained(self.folder)
+
+    def train(self, index):
+        """Gives the trainer's model that version."""
+        self.model.load_state_dict(self.states[index])
+
+    def check(self, store, **arguments):
+        """From dummy weights to each version in turn, serving the one before until the swap."""
+        with running(self.folder, **arguments) as llm, ws.Sender(self.model, store=store) as sender:
+            before = ask(llm)
+            with Follower(llm, store=store) as follower:
+                for index, answer in enumerate(self.answers):
+                    self.train(index)
+                    report = sender.sync()
+                    assert ask(llm, is_cached=False) == before != answer
+                    assert follower.swap() == report.version
+                    assert (before := ask(llm)) == answer
+        return report
 
 
 def start(folder, **arguments):
@@ -102,5 +149,8 @@ def scores(output):
     return [sorted([token, each.logprob] for token, each in step.items()) for step in output.outputs[0].logprobs]
 
 
-def ask(llm):
+def ask(llm, is_cached=True):
+    """Rounding differs between a prompt that is computed whole and one whose start was cached."""
+    if not is_cached:
+        assert llm.reset_prefix_cache()
     return scores(llm.generate({"prompt_token_ids": PROMPT}, sampling(), use_tqdm=False)[0])

@@ -1,30 +1,55 @@
 """After each of two syncs, an engine that started from dummy weights answers as one started cold on those weights."""
 
+import json
+
 import pytest
+import torch
+import transformers
 
 import weightsync as ws
-from tests.vllm.engines import ask, cold, make_model, perturb, running
-from weightsync.rollout.vllm import Follower
+from tests.vllm.download import smollm2
+from tests.vllm.engines import Checkpoints, ask, make_model, running
+from weightsync.rollout.vllm import Follower, checkpoint
+from weightsync.rollout.vllm.plan import Plan
 
 
-def check(model, folder, store, mode="copy", **arguments):
-    answers, states = [], []
-    for seed in (1, 2):
-        perturb(model, seed, 0.01).save_pretrained(folder)
-        answers.append(cold(folder, **arguments))
-        states.append({name: tensor.clone() for name, tensor in model.state_dict().items()})
-    assert answers[0] != answers[1]
-    with running(folder, **arguments) as llm, ws.Sender(model, store=store) as sender:
-        before = ask(llm)
-        with Follower(llm, store=store, mode=mode) as follower:
-            for state, answer in zip(states, answers, strict=True):
-                model.load_state_dict(state)
-                version = sender.sync().version
-                assert ask(llm) == before != answer
-                assert follower.swap() == version
-                assert (before := ask(llm)) == answer
+def test_llama(llama, store):
+    assert llama.check(store).nbytes == sum(each.nbytes for each in llama.model.parameters())
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
-def test_one_worker(kind, tmp_path, store):
-    check(make_model(kind, 0), tmp_path, store)
+def test_qwen3_moe(moe, store):
+    moe.check(store)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt2"])
+def test_weights_that_vllm_fuses_derives_or_transposes(kind, tmp_path, store):
+    Checkpoints(make_model(kind, 0), tmp_path).check(store)
+
+
+@pytest.mark.slow
+def test_smollm2(tmp_path, store):
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm2(), dtype=torch.bfloat16)
+    Checkpoints(model, tmp_path).check(store)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("mamba2", "A_log"), ("falcon", "query_key_value")])
+def test_a_model_for_which_vllm_wants_whole_tensors(kind, name, tmp_path, store):
+    Checkpoints(make_model(kind, 0), tmp_path).check(store)
+    with running(tmp_path) as llm:
+        shapes = checkpoint.shapes(llm.model_config)
+        (plan,) = llm.apply_model(lambda model: Plan.of(model, shapes, torch.bfloat16, None, ()))
+    assert [name in part.name for part in plan.parts if not part.target] == [True, True]
+
+
+def test_the_names_of_a_model_that_transformers_lacks_come_from_its_files(llama, tmp_path, store):
+    llama.train(0)
+    llama.model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["LLaMAForCausalLM"]}))
+    with running(tmp_path) as llm, ws.Sender(llama.model, store=store) as sender:
+        with Follower(llm, store=store) as follower:
+            follower.swap(sender.sync().version)
+        assert ask(llm) == llama.answers[0]
+        (tmp_path / "model.safetensors").unlink()
+        with pytest.raises(ws.PlanError, match="give vLLM the folder of a checkpoint"):
+            Follower(llm, store=store)

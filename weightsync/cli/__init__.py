@@ -12,6 +12,7 @@ import typer
 
 from weightsync.cli.bench import bench
 from weightsync.cli.doctor import doctor
+from weightsync.cli.follow import follow
 from weightsync.cli.plan import plan
 from weightsync.cli.run import run
 from weightsync.cli.serve import serve
@@ -31,6 +32,7 @@ app.command()(plan)
 app.command()(doctor)
 app.command()(status)
 app.command()(serve)
+app.command()(follow)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}

@@ -1,0 +1,129 @@
+"""`AsyncLLM`, whose workers are in processes of their own."""
+
+import ast
+import asyncio
+import secrets
+from contextlib import contextmanager
+
+import pytest
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+
+import weightsync as ws
+from tests.vllm import manual
+from tests.vllm.engines import FOLLOWING, PROMPT, SMALL, sampling, scores
+from weightsync.rollout.vllm import AsyncFollower
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+LONG = 500
+
+
+@contextmanager
+def running(folder, **arguments):
+    async def start():
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(str(folder), **SMALL | FOLLOWING | arguments))
+
+    with asyncio.Runner() as runner:
+        engine = runner.run(start())
+        try:
+            yield engine, runner.run
+        finally:
+            engine.shutdown()
+
+
+@pytest.fixture(scope="module")
+def served(moe):
+    with running(moe.folder, max_model_len=2048, hf_overrides={"max_position_embeddings": 2048}) as pair:
+        yield pair
+
+
+def generate(engine, max_tokens=4, **options):
+    prompt = {"prompt_token_ids": PROMPT}
+    return engine.generate(prompt, sampling(max_tokens=max_tokens), secrets.token_hex(4), **options)
+
+
+async def last(outputs):
+    return [each async for each in outputs][-1]
+
+
+@pytest.mark.parametrize("requests", ["continue", "finish", "abort"])
+def test_a_running_request(requests, served, moe, store):
+    engine, run = served
+
+    async def scenario(sender):
+        async with await AsyncFollower.join(engine, store=store, requests=requests) as follower:
+            moe.train(0)
+            await follower.swap((await asyncio.to_thread(sender.sync)).version)
+            assert scores(await last(generate(engine))) == moe.answers[0]
+            moe.train(1)
+            await asyncio.to_thread(sender.sync)
+            outputs = generate(engine, LONG)
+            await anext(outputs)
+            assert await follower.swap() == 2
+            output = await last(outputs)
+            assert await engine.reset_prefix_cache()
+            assert scores(await last(generate(engine))) == moe.answers[1]
+            return output
+
+    with ws.Sender(moe.model, store=store) as sender:
+        output = run(scenario(sender))
+    completion = output.outputs[0]
+    assert completion.finish_reason == ("abort" if requests == "abort" else "length")
+    assert (len(completion.token_ids) == LONG) == (requests != "abort")
+    if requests != "abort":
+        versions = [span.version for span in completion.weight_versions]
+        assert versions == {"continue": ["1", "2"], "finish": ["1"]}[requests]
+
+
+def test_the_manuals_example_follows_until_the_trainer_finishes(served, moe, store):
+    engine, run = served
+
+    def train():
+        with ws.Sender(moe.model, "policy", store=store) as sender:
+            for index in (0, 1, 0):
+                moe.train(index)
+                sender.sync()
+
+    async def scenario():
+        code = compile(manual.ASYNC, "vllm.md", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        await asyncio.gather(eval(code, {"engine": engine, "store": store}), asyncio.to_thread(train))
+        return await engine.get_weight_version(), scores(await last(generate(engine)))
+
+    assert run(scenario()) == ("3", moe.answers[0])
+
+
+def test_a_cancelled_wait_leaves_the_follower_usable(served, moe, store):
+    engine, run = served
+
+    async def scenario(sender):
+        async with await AsyncFollower.join(engine, store=store) as follower:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(follower.follow(), 0.1)
+            return (await asyncio.gather(follower.swap(1), asyncio.to_thread(sender.sync)))[0]
+
+    with ws.Sender(moe.model, store=store) as sender:
+        assert run(scenario(sender)) == 1
+
+
+def test_data_parallel_engines_are_one_replica_and_requests_may_come_at_any_time(llama, store):
+    async def keep_asking(engine, rank, is_over):
+        while not is_over.is_set():
+            assert (await last(generate(engine, data_parallel_rank=rank))).outputs[0].finish_reason == "length"
+
+    async def scenario(engine, sender):
+        async with await AsyncFollower.join(engine, store=store) as follower:
+            for index, answer in enumerate(llama.answers):
+                llama.train(index)
+                is_over = asyncio.Event()
+                asking = asyncio.gather(*(keep_asking(engine, rank, is_over) for rank in (0, 1)))
+                report = await asyncio.to_thread(sender.sync)
+                assert (len(report.delivered), await follower.swap()) == (1, report.version)
+                is_over.set()
+                await asking
+                assert await engine.reset_prefix_cache()
+                for rank in (0, 1):
+                    assert scores(await last(generate(engine, data_parallel_rank=rank))) == answer
+
+    with running(llama.folder, data_parallel_size=2) as (engine, run), ws.Sender(llama.model, store=store) as sender:
+        run(scenario(engine, sender))

@@ -1,0 +1,49 @@
+"""`weightsync follow`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from weightsync.cli.live import NamespaceOption, StoreOption, live_store
+from weightsync.cli.output import JsonFlag
+from weightsync.errors import UsageError
+
+
+def follow(
+    url: Annotated[str, typer.Argument(help="The vLLM server, such as http://127.0.0.1:8000.")],
+    channel: Annotated[str, typer.Option(help="The channel's name.")] = "default",
+    store: StoreOption = None,
+    namespace: NamespaceOption = None,
+    requests: Annotated[str, typer.Option(help="Running requests continue, finish or abort.")] = "continue",
+    keep_cache: Annotated[bool, typer.Option("--keep-cache", help="Keep the old weights' prefix cache.")] = False,
+    mode: Annotated[str, typer.Option(help="copy, or inplace to pause for the transfer and save memory.")] = "copy",
+    frozen: Annotated[list[str] | None, typer.Option(help="A glob of names that no trainer sends.")] = None,
+    replica: Annotated[str | None, typer.Option(help="The name under which trainers report the server.")] = None,
+    timeout: Annotated[float, typer.Option(help="How long a peer may be silent, in seconds.")] = 60.0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Swap each version of a channel into a vLLM server, until the trainer finishes."""
+    import json
+    import signal
+
+    with live_store(store, namespace) as found:
+        from weightsync.rollout.vllm.follower import Follower
+
+        options: dict[str, Any] = {"requests": requests, "mode": mode, "keep_cache": keep_cache, "timeout": timeout}
+        try:
+            follower = Follower(url, channel, store=found, replica=replica, frozen=frozen or (), **options)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+
+        def report(version: int) -> None:
+            pause_s = follower.pause_seconds
+            record = {"replica": follower.replica, "version": version, "step": follower.step, "pause_seconds": pause_s}
+            after = f", after a pause of {pause_s:.3f} s" if pause_s else ""
+            typer.echo(json.dumps(record) if as_json else f"{follower.replica} serves version {version}{after}")
+
+        with follower:
+            # An exception in the middle of a swap would leave the server paused.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, lambda number, _: (follower.stop(), signal.signal(number, signal.SIG_DFL)))
+            report(follower.version)
+            follower.follow(report)
