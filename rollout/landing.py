@@ -71,6 +71,10 @@ class Landing:
         self._report(self._station.engine.counter.expect(immediate(offer.version), count), counted)
         return target
 
+    def forget(self) -> None:
+        """With the station's lock. The memory has been changed since it was written, so no patch will fit it."""
+        self._contents.clear()
+
     def fence(self, replaced: Callable[[Failure | None], None]) -> None:
         engine = self._station.engine
         self._auditor.close()

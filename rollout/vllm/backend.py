@@ -112,11 +112,8 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
     def _swap(self) -> None:
         if not (self._receiver and self._reload):
             raise WeightSyncError("this engine has joined no channel; call init_weight_transfer_engine first")
-        try:
-            self._receiver.swap(self._next(self._load.min_version), timeout=self._load.timeout)
-            self._reload.finish()
-        finally:
-            self._reload.end()
+        self._receiver.swap(self._next(self._load.min_version), timeout=self._load.timeout)
+        self._reload.finish()
         self._version, self._step = self._receiver.version, self._receiver.step
 
     def _next(self, min_version: int) -> int:
@@ -209,6 +206,9 @@ class _Receiver(Receiver):
 
     def _follow_weights(self) -> PlanError | None:
         self._reload.begin()
+        if self.mode == "inplace":  # vLLM has repacked the last version, or lost it in its sleep.
+            with self._station:
+                self._landing.forget()
         if self._watched is not self._reload.shards:
             self._watch, self._watched = Watch(self._reload.shards), self._reload.shards
         return super()._follow_weights()

@@ -13,7 +13,7 @@ try:
     from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm.model_executor.model_loader.reload import check_plannable, finish_reload, lifecycle, plan_loads
-    from vllm.model_executor.model_loader.reload.direct import loadable_tensors, mark_loaded
+    from vllm.model_executor.model_loader.reload.direct import direct_reload_active, loadable_tensors, mark_loaded
     from vllm.model_executor.model_loader.reload.lifecycle import start_reload
     from vllm.model_executor.utils import storage_view
 except ImportError as error:
@@ -28,6 +28,7 @@ __all__ = [
     "UnquantizedLinearMethod",
     "WeightTransferEngine",
     "check_plannable",
+    "direct_reload_active",
     "finish_reload",
     "get_world_group",
     "lifecycle",

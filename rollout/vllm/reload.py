@@ -25,7 +25,6 @@ class Reload:
             if not part.target or part.view.shape != part.size
         }
         self._offsets = plan.offsets
-        self._has_begun = False
         self._bind()
 
     @property
@@ -34,20 +33,10 @@ class Reload:
 
     def begin(self) -> None:
         """May be called again. `shards` is a new list if the weights have moved."""
-        if self._has_begun:
-            return
         model = self._model
         mark_torn(model)
-        frozen = [tensor for name, tensor in internals.loadable_tensors(model) if name in self._plan.frozen]
-        kept = [(tensor, tensor.data, dict(vars(tensor))) for tensor in frozen]
-        try:
-            for tensor in frozen:
-                tensor.fill_on_reload = False
-            internals.start_reload(model)
-        finally:
-            for tensor, data, attributes in kept:
-                tensor.data, tensor.__dict__ = data, attributes
-        self._has_begun = True
+        if not internals.direct_reload_active(model):  # Starting again would zero what has landed since.
+            self._start()
         tensors = dict(internals.loadable_tensors(model))
         offsets = {name: tensors[name].storage_offset() * tensors[name].element_size() for name in self._targets}
         if self.has_moved or any(offsets[name] != self._offsets[name] for name in offsets):
@@ -78,9 +67,16 @@ class Reload:
             model._ckpt_modules = everything
         del model.compute_logits
 
-    def end(self) -> None:
-        """After every attempt, finished or not."""
-        self._has_begun = False
+    def _start(self) -> None:
+        frozen = [tensor for name, tensor in internals.loadable_tensors(self._model) if name in self._plan.frozen]
+        kept = [(tensor, tensor.data, dict(vars(tensor))) for tensor in frozen]
+        try:
+            for tensor in frozen:
+                tensor.fill_on_reload = False
+            internals.start_reload(self._model)
+        finally:
+            for tensor, data, attributes in kept:
+                tensor.data, tensor.__dict__ = data, attributes
 
     def _look(self) -> list[int]:
         tensors = internals.loadable_tensors(self._model)

@@ -106,7 +106,10 @@ def test_a_cancelled_wait_leaves_the_follower_usable(served, moe, store):
         assert run(scenario(sender)) == 1
 
 
-def test_data_parallel_engines_are_one_replica_and_requests_may_come_at_any_time(llama, store):
+def test_data_parallel_engines_are_one_replica_and_requests_may_come_at_any_time(llama, store, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")  # Otherwise each engine needs a NUMA node of its own.
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "auto")
+
     async def keep_asking(engine, rank, is_over):
         while not is_over.is_set():
             assert (await last(generate(engine, data_parallel_rank=rank))).outputs[0].finish_reason == "length"

@@ -46,6 +46,20 @@ def test_waking_brings_all_weights_back(mode, moves, llm, moe, store):
             assert (follower.version, ask(llm)) == (report.version, moe.answers[index])
 
 
+@pytest.mark.parametrize("sleeps", [False, True])
+@pytest.mark.parametrize("mode", ["inplace", "copy"])
+def test_a_delta_patches_only_the_spare_and_never_weights_that_were_repacked_or_lost(mode, sleeps, llm, moe, store):
+    moe.train(0)
+    with Follower(llm, store=store, mode=mode) as follower, ws.Sender(moe.model, store=store, delta=True) as sender:
+        for _ in range(3):
+            if sleeps:
+                lose(llm)
+            with follower.waking():
+                report = sender.sync()
+            assert ask(llm) == moe.answers[0]
+    assert (report.nbytes >= sum(each.nbytes for each in moe.model.parameters())) == (mode == "inplace")
+
+
 @pytest.mark.parametrize("mode", ["inplace", "copy"])
 def test_nothing_is_written_while_the_engine_sleeps(mode, llm, moe, store):
     moe.train(0)
