@@ -1,0 +1,106 @@
+"""What runs in each of SGLang's schedulers.
+
+SGLang calls a handler only while it does not generate, and passes on nothing but an error's text. So rank 0 waits for
+versions in a thread, and answers through the store.
+"""
+
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from weightsync import errors
+from weightsync.channel.directory import Directory
+from weightsync.channel.store import StoreDown, open_store
+from weightsync.rollout.sglang import HANDLER
+from weightsync.rollout.traced import TracedReceiver
+
+_RETRY_S = 0.1
+
+
+class Notice(BaseModel):
+    """What the store has under `key(replica)`."""
+
+    version: int = 0
+    step: int | None = None
+    ready: int = 0
+    """The newest version that has become whole."""
+    failures: int = 0
+    """How many waits for a newer one have failed. The last raised a `kind` with `text`."""
+    kind: str = "WeightSyncError"
+    text: str = ""
+
+    def error(self) -> errors.WeightSyncError:
+        if self.kind == "PlanError":
+            return errors.PlanError(self.text.splitlines())
+        error: errors.WeightSyncError = getattr(errors, self.kind, errors.WeightSyncError)(self.text)
+        return error
+
+
+def key(replica: str) -> str:
+    return f"sglang/{quote(replica, safe='')}"
+
+
+def handle(context: Any, payload: dict[str, Any]) -> None:
+    """`payload` has "join", "swap" or "leave". With none, the request only sets SGLang's `weight_version`."""
+    [(_, runner)] = context.runners
+    if payload.keys() & {"join", "leave"} and HANDLER in context.state:
+        context.state.pop(HANDLER).close()
+    with runner.weight_updater.weight_scope():
+        if "join" in payload:
+            context.state[HANDLER] = _Rank(runner, context.tp_rank, context.tp_size, **payload["join"])
+        elif "swap" in payload:
+            if HANDLER not in context.state:
+                raise errors.WeightSyncError("this engine has joined no channel; make a new Follower")
+            context.state[HANDLER].swap(payload["swap"])
+
+
+class _Rank:
+    def __init__(self, runner: Any, rank: int, world_size: int, **options: Any) -> None:
+        if import_module("sglang.srt.runtime_context").get_parallel().pp_size > 1:
+            raise errors.PlanError("pipeline stages do not share the outcome of an update; start SGLang with pp_size=1")
+        if runner.server_args.enable_eplb:
+            raise errors.PlanError("rebalancing moves experts away from where versions land; turn enable_eplb off")
+        if isinstance(options["transport"], list):
+            options["transport"] = tuple(options["transport"])
+        checkpoint = options.pop("checkpoint") or runner.model_config.model_path
+        self._directory = Directory(open_store(options["store"], options["timeout"]), options["channel"])
+        self._receiver = TracedReceiver(runner.model, checkpoint, rank=rank, world_size=world_size, **options)
+        self._key = key(self._receiver.replica) if rank == 0 else None
+        self._notice, self._lock, self._closed = Notice(), threading.Lock(), threading.Event()
+        try:
+            self._publish()
+        except BaseException:
+            self._receiver.close()
+            raise
+        if self._key:
+            threading.Thread(target=self._watch, name="weightsync-sglang", daemon=True).start()
+
+    def swap(self, min_version: int) -> None:
+        version = self._receiver.swap(min_version)
+        self._publish(version=version, step=self._receiver.step)
+
+    def close(self) -> None:
+        with self._lock, suppress(StoreDown):
+            self._closed.set()
+            if self._key:
+                self._directory.delete(self._key)
+        self._receiver.close()
+
+    def _watch(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._publish(ready=self._receiver.wait(self._notice.ready + 1))
+            except errors.WeightSyncError as error:
+                with suppress(StoreDown):
+                    self._publish(failures=self._notice.failures + 1, kind=type(error).__name__, text=str(error))
+                self._closed.wait(_RETRY_S)
+
+    def _publish(self, **changes: object) -> None:
+        with self._lock:
+            self._notice = self._notice.model_copy(update=changes)
+            if self._key and not self._closed.is_set():
+                self._directory.set(self._key, self._notice)

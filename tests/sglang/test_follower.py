@@ -1,0 +1,188 @@
+"""The real SGLang, from dummy weights, against one that read them from disk. To install it, see docs/sglang.md."""
+
+import copy
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+sglang = pytest.importorskip("sglang", reason="see docs/sglang.md")
+
+import weightsync as ws  # noqa: E402
+from tests.channels import in_background  # noqa: E402
+from tests.vllm.engines import PROMPT, make_model  # noqa: E402
+from tests.vllm.test_traced import DEEPSEEK  # noqa: E402
+from weightsync.channel.store import serve  # noqa: E402
+from weightsync.rollout.sglang import Follower  # noqa: E402
+
+pytestmark = pytest.mark.timeout(900)
+
+MANUAL = Path(__file__).parents[2] / "docs/sglang.md"
+SMALL = {
+    "attention_backend": "torch_native",
+    "device": "cpu",
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
+    "disable_overlap_schedule": True,
+    "grammar_backend": "none",
+    "log_level": "error",
+    "max_total_tokens": 1024,
+    "sampling_backend": "pytorch",
+    "skip_tokenizer_init": True,
+}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+SETTINGS = {"deepseek_v3": DEEPSEEK | {"moe_layer_freq": 1, "rope_parameters": YARN}}
+QUESTION = {
+    "input_ids": PROMPT,
+    "sampling_params": {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True},
+    "return_logprob": True,
+    "top_logprobs_num": 5,
+}
+
+
+@pytest.fixture
+def store():
+    hosted = serve("127.0.0.1", 0)
+    yield f"127.0.0.1:{hosted.port}"
+
+
+@contextmanager
+def running(folder, **arguments):
+    engine = sglang.Engine(model_path=str(folder), **SMALL | arguments)
+    try:
+        yield engine
+    finally:
+        engine.shutdown()
+
+
+def scores(answer):
+    return json.loads(json.dumps(answer["meta_info"]["output_top_logprobs"]))
+
+
+def versions(kind, folder, **arguments):
+    """Two versions of a model, each with the answer of an engine that read it from disk. The second stays there."""
+    models = [make_model(kind, seed, **SETTINGS.get(kind, {})) for seed in (1, 2)]
+    models[0].save_pretrained(folder)
+    with running(folder, **arguments) as engine:
+        first = scores(engine.generate(**QUESTION))
+        models[1].save_pretrained(folder)
+        assert engine.update_weights_from_disk(str(folder))[0]
+        second = scores(engine.generate(**QUESTION))
+    assert first != second
+    return list(zip(models, (first, second), strict=True))
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, versions("llama", folder)
+
+
+def follow(follower, channel, store, expected, ask):
+    trainer = copy.deepcopy(expected[0][0])
+    with ws.Sender(trainer, channel, store=store) as sender:
+        for version, (model, answer) in enumerate(expected, 1):
+            trainer.load_state_dict(model.state_dict())
+            syncing = in_background(sender.sync, 10 * version)
+            assert (follower.swap(version), follower.step) == (version, 10 * version)
+            assert syncing.result().delivered
+            reply = ask()
+            assert scores(reply) == answer
+            assert reply["meta_info"]["weight_version"] == str(version)
+            assert follower.swap() == version
+    with pytest.raises(ws.ChannelClosed):
+        follower.swap(3)
+
+
+def test_an_engine_in_both_modes_after_a_refusal_and_as_in_the_manual(llama, store, tmp_path):
+    folder, expected = llama
+    make_model("llama", 0, num_hidden_layers=1).save_pretrained(tmp_path)
+    setup, swap = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[0].split("...\n")
+    with running(folder, load_format="dummy") as engine:
+        for mode in ("copy", "inplace"):
+            with Follower(engine, mode, store=store, mode=mode) as follower:
+                follow(follower, mode, store, expected, lambda: engine.generate(**QUESTION))
+
+        with pytest.raises(ws.WeightSyncError, match=r"layers\.1.*writes nothing"):
+            Follower(engine, "policy", store=store, checkpoint=tmp_path)
+        names = {"engine": engine, "store": store}
+        exec(setup, names)
+        with names["follower"] as follower, ws.Sender(expected[0][0], "policy", store=store) as sender:
+            with pytest.raises(ws.SyncTimeout):
+                follower.swap(1, timeout=0.1)
+            sender.sync()
+            assert engine.flush_cache().success
+            assert scores(engine.generate(**QUESTION)) == expected[1][1]
+            exec(swap, names)
+        assert scores(engine.generate(**QUESTION)) == expected[0][1]
+
+
+def follow_and_reload(engine, kind, folder, store, ask, reload):
+    """Engines are slow to start, so here the reference is the same one, once it has read each version from disk."""
+    models, answers = [make_model(kind, seed, **SETTINGS.get(kind, {})) for seed in (1, 2)], []
+    trainer = copy.deepcopy(models[0])
+    with Follower(engine, store=store) as follower, ws.Sender(trainer, store=store) as sender:
+        for model in models:
+            trainer.load_state_dict(model.state_dict())
+            follower.swap(sender.sync().version)
+            answers.append(scores(ask()))
+    assert answers[0] != answers[1]
+    for model, answer in zip(models, answers, strict=True):
+        model.save_pretrained(folder)
+        reload()
+        assert scores(ask()) == answer
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_mixtures_of_experts(tmp_path, store, kind):
+    make_model(kind, 0, **SETTINGS.get(kind, {})).save_pretrained(tmp_path)
+    with running(tmp_path, load_format="dummy") as engine:
+        reload = partial(engine.update_weights_from_disk, str(tmp_path), "auto")
+        follow_and_reload(engine, kind, tmp_path, store, partial(engine.generate, **QUESTION), reload)
+
+
+@contextmanager
+def serving(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = SMALL | {"model_path": folder, "load_format": "dummy", "port": port, "skip_server_warmup": True}
+    settings["tp_size"] = 2
+    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()]
+    server = subprocess.Popen([sys.executable, "-m", "sglang.launch_server", *flags], start_new_session=True)
+
+    def is_up():
+        assert server.poll() is None
+        with suppress(OSError):
+            return post(f"http://127.0.0.1:{port}/generate", QUESTION)
+
+    try:
+        while not is_up():  # Until the test's timeout.
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def post(url, question):
+    request = urllib.request.Request(url, json.dumps(question).encode(), {"Content-Type": "application/json"})
+    with urllib.request.urlopen(request, timeout=120) as response:
+        return json.load(response)
+
+
+def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
+    monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, sorted(os.sched_getaffinity(0))[:2])))
+    make_model("llama", 0).save_pretrained(tmp_path)
+    with serving(tmp_path) as url:
+        reload = partial(post, f"{url}/update_weights_from_disk", {"model_path": str(tmp_path), "load_format": "auto"})
+        follow_and_reload(url, "llama", tmp_path, store, partial(post, f"{url}/generate", QUESTION), reload)
