@@ -72,7 +72,7 @@ class TracedReceiver(Receiver):
         shards = scales.attach([*shards, *(Shard(name, tensor) for name, tensor in self._staged.items())], model)
         scales.check_cuts(shards, model)
         if after_load and options.get("mode", "auto") == "auto":
-            options["mode"] = "copy"  # Its spare stays as the trainers wrote it, whatever the step does to the weights.
+            options["mode"] = "copy"  # Deltas apply to its spare, whatever the step does to the weights.
         super().__init__(shards, channel, **options)
         nbytes = sum(tensor.nbytes for tensor in self._staged.values())
         logger.info("%d boxes are written directly, and %d bytes go through load_weights", len(recipe.direct), nbytes)

@@ -199,3 +199,19 @@ def test_after_a_step_has_failed_swap_raises_until_a_newer_version_is_loaded(cha
         receiver.swap()
     assert receiver.swap(sender.sync().version) == 2
     assert_same_bits(model.live.weight, source["live.weight"])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_small_change_is_not_patched_into_weights_that_a_step_has_rearranged(channel, mode):
+    def after_load(layer):
+        if layer is not model:
+            ROTATIONS["in place"](layer)
+
+    shapes = {"live.weight": (256, 256)}
+    model, source = Engine(shapes), trained(1, shapes)
+    receiver = traced(channel, model, meta(shapes), after_load=after_load, mode=mode)
+    sender = channel.sender(source, delta=True)
+    for row in range(4):
+        source["live.weight"][row, 7] += 1
+        deliver(sender, receiver)
+        assert_same_bits(model.live.weight, source["live.weight"].roll(1, 0))
