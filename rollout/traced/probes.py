@@ -21,7 +21,7 @@ def probe(name: str, spec: Spec, side: int, device: torch.device) -> Tensor:
     seed = zlib.crc32(name.encode())
     coins, dice = (torch.Generator(device).manual_seed(each % 2**32) for each in (seed, seed + 1 + side))
     tensor = torch.empty(spec.shape, dtype=spec.dtype, device=device)
-    for chunk in tensor.view(-1).split(_CHUNK):
+    for chunk in torch.split(tensor.view(-1), _CHUNK):
         coin = torch.randint(2, chunk.shape, generator=coins, dtype=torch.int8, device=device) ^ side
         if spec.dtype is torch.bool:
             chunk.copy_(coin)

@@ -113,7 +113,7 @@ class Recording:
             if torch.Size(held.shape).numel() != target.numel():
                 return None
             held = held.reshape(tuple(target.shape))
-        memory, shards = _alias(target), []
+        memory, shards = _alias(target), list[Shard]()
         for view, offset in held.boxes:
             name = self._names[state.storage_key(view)]
             part = memory[tuple(slice(start, start + size) for start, size in zip(offset, view.shape, strict=True))]

@@ -45,7 +45,7 @@ class Slot(NamedTuple):
 
 
 def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def slots(model: nn.Module, recurse: bool = True) -> list[Slot]:
@@ -69,7 +69,7 @@ def digests(model: nn.Module) -> dict[str, int]:
     sums = {}
     for slot in slots(model):
         sums[slot.path] = 0
-        for chunk in slot.memory.reshape(-1).split(_CHUNK_BYTES // slot.memory.element_size()):
+        for chunk in torch.split(slot.memory.reshape(-1), _CHUNK_BYTES // slot.memory.element_size()):
             sums[slot.path] = zlib.crc32(_to_host(chunk), sums[slot.path])
     return sums
 
@@ -123,7 +123,7 @@ def attributes_restored(model: nn.Module) -> Iterator[None]:
 def preserved(model: nn.Module) -> Iterator[None]:
     """Undoes what the block does to the modules' attributes and tensors. Large models wait in a temporary file."""
     storages = {storage_key(slot.memory): _raw(slot.memory) for slot in slots(model)}
-    chunks = [chunk for memory in storages.values() for chunk in memory.split(_CHUNK_BYTES)]
+    chunks = [chunk for memory in storages.values() for chunk in torch.split(memory, _CHUNK_BYTES)]
     with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
         try:
             for chunk in chunks:
