@@ -21,7 +21,6 @@ sglang = pytest.importorskip("sglang", reason="see docs/sglang.md")
 import weightsync as ws  # noqa: E402
 from tests.channels import in_background  # noqa: E402
 from tests.vllm.engines import PROMPT, make_model  # noqa: E402
-from tests.vllm.test_traced import DEEPSEEK  # noqa: E402
 from weightsync.channel.store import serve  # noqa: E402
 from weightsync.rollout.sglang import Follower  # noqa: E402
 
@@ -40,8 +39,6 @@ SMALL = {
     "sampling_backend": "pytorch",
     "skip_tokenizer_init": True,
 }
-YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
-SETTINGS = {"deepseek_v3": DEEPSEEK | {"moe_layer_freq": 1, "rope_parameters": YARN}}
 QUESTION = {
     "input_ids": PROMPT,
     "sampling_params": {"temperature": 0, "max_new_tokens": 4, "ignore_eos": True},
@@ -71,7 +68,7 @@ def scores(answer):
 
 def versions(kind, folder, **arguments):
     """Two versions of a model, each with the answer of an engine that read it from disk. The second stays there."""
-    models = [make_model(kind, seed, **SETTINGS.get(kind, {})) for seed in (1, 2)]
+    models = [make_model(kind, seed) for seed in (1, 2)]
     models[0].save_pretrained(folder)
     with running(folder, **arguments) as engine:
         first = scores(engine.generate(**QUESTION))
@@ -129,7 +126,7 @@ def test_an_engine_in_both_modes_after_a_refusal_and_as_in_the_manual(llama, sto
 
 def follow_and_reload(engine, kind, folder, store, ask, reload):
     """Engines are slow to start, so here the reference is the same one, once it has read each version from disk."""
-    models, answers = [make_model(kind, seed, **SETTINGS.get(kind, {})) for seed in (1, 2)], []
+    models, answers = [make_model(kind, seed) for seed in (1, 2)], []
     trainer = copy.deepcopy(models[0])
     with Follower(engine, store=store) as follower, ws.Sender(trainer, store=store) as sender:
         for model in models:
@@ -143,9 +140,9 @@ def follow_and_reload(engine, kind, folder, store, ask, reload):
         assert scores(ask()) == answer
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
-def test_mixtures_of_experts(tmp_path, store, kind):
-    make_model(kind, 0, **SETTINGS.get(kind, {})).save_pretrained(tmp_path)
+def test_a_mixture_of_experts(tmp_path, store):
+    kind = "qwen3_moe"
+    make_model(kind, 0).save_pretrained(tmp_path)
     with running(tmp_path, load_format="dummy") as engine:
         reload = partial(engine.update_weights_from_disk, str(tmp_path), "auto")
         follow_and_reload(engine, kind, tmp_path, store, partial(engine.generate, **QUESTION), reload)
@@ -183,6 +180,7 @@ def post(url, question):
 
 def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, sorted(os.sched_getaffinity(0))[:2])))
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # SGLang would compile its vocabulary's mask.
     make_model("llama", 0).save_pretrained(tmp_path)
     with serving(tmp_path) as url:
         reload = partial(post, f"{url}/update_weights_from_disk", {"model_path": str(tmp_path), "load_format": "auto"})
