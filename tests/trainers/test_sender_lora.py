@@ -21,6 +21,12 @@ from tests.weightsync.weights.test_merging import llama, merged_by_peft, network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+HEADERS = 500  # Bytes for a partial update's framing: less than any of the frozen matrices.
+
+
+def nbytes(model, *parts):
+    return sum(tensor.nbytes for name, tensor in model.state_dict().items() if any(part in name for part in parts))
+
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["unmerged", "merged in place"])
 def test_the_adapter_is_applied_once_though_the_source_changes_in_flight(channel, in_place):
@@ -39,6 +45,27 @@ def test_the_adapter_is_applied_once_though_the_source_changes_in_flight(channel
         assert not future.done()
         assert receiver.swap(version) == future.result(PATIENCE_S).version
         assert_same_model(served.state_dict(), {"0.weight": expected})
+
+
+def test_frozen_tensors_travel_once_and_again_after_a_write(channel):
+    model, served = seeded(lora(llama(), ["q_proj"], modules_to_save=["lm_head"])), wiped(llama())
+    sender, receiver = channel.sender(model), channel.receiver(served)
+
+    def sync():
+        step(model)
+        report = sender.sync()
+        receiver.swap(report.version)
+        assert_same_model(served.state_dict(), merged_by_peft(model).state_dict())
+        return report.nbytes
+
+    whole, adapted = nbytes(served, ""), nbytes(served, "q_proj", "lm_head")
+    weight = model.get_base_model().model.norm.weight
+    assert sync() == whole
+    for written in (weight, weight.data):  # Only the first counts as a write to torch.
+        assert all(sync() < adapted + HEADERS < whole for _ in range(2))
+        written.mul_(2)
+        sync()
+    assert sync() < adapted + HEADERS
 
 
 def test_adapters_may_be_disabled_and_merged_between_syncs(channel):
@@ -115,6 +142,7 @@ def test_the_manuals_examples_run():
     exec(merged, names)
     with names["sender"], names["receiver"]:
         assert_same_model(names["served"].state_dict(), merged_by_peft(names["model"]).state_dict())
+        assert names["second"].nbytes < nbytes(names["served"], "q_proj", "v_proj") + HEADERS < names["first"].nbytes
 
     names["served_with_adapter"] = deepcopy(names["model"])
     train(names["model"])
