@@ -1,6 +1,5 @@
 """FP8 in flight: a trainer rank's quantised copy of its own shards, made once for each version."""
 
-import hashlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,14 +11,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from weightsync import plan
 from weightsync._native.blocks import BlockBoxes
 from weightsync.channel.station import Station
 from weightsync.errors import PlanError
-from weightsync.manifest import Ints
+from weightsync.manifest import Ints, Manifest
 from weightsync.places import Place
 from weightsync.plan.boxes import Boxes
-from weightsync.plan.quantised import SCALE_BYTES, Quantised, Recipe, Trade
+from weightsync.plan.quantised import SCALE_BYTES
+from weightsync.plan.stock import Duty
+from weightsync.plan.trades import Trade
 from weightsync.protocol.node import name_ranks
 from weightsync.quantiser import Job, Quantiser
 from weightsync.trainers.exchange import Exchange, Maxima
@@ -43,18 +43,22 @@ class _Batch:
 class Quantising:
     """Follows one recipe, for all the replicas that ask for it."""
 
-    def __init__(self, station: Station, exchange: Exchange, sources: plan.Sources, rank: int, recipe: Recipe) -> None:
-        """On the planner's thread. `sources` are the plain ones."""
+    def __init__(self, station: Station, exchange: Exchange, plain: Manifest, rank: int, duty: Duty) -> None:
+        """On the planner's thread."""
         self._station, self._exchange = station, exchange
-        self._digest = hashlib.sha256(repr(recipe).encode()).digest()[:8]
-        self._own = Quantised.of(sources.manifests[rank], dict(recipe))
-        self._manifest, self._trade = self._own.manifest, Trade.of(sources, rank, self._own)
+        self._digest, self._own = duty.recipe.to_bytes(8), duty.quantised(plain)
+        self._manifest, self._trade = self._own.manifest, Trade.of(duty.strips, rank, self._own)
         self._quantisers: dict[tuple[Place, int], Quantiser] = {}
         self._placements: WeakKeyDictionary[Placement, Placement] = WeakKeyDictionary()
         """For each place where the weights have been read: the same, with the quantised shards."""
         self._jobs: WeakKeyDictionary[Placement, list[Job]] = WeakKeyDictionary()
         self._placing = threading.Lock()
         self._batch: _Batch | None = None
+
+    @property
+    def manifest(self) -> Manifest:
+        """The rank's shards, with the quantised ones."""
+        return self._manifest
 
     def place(self, plain: Placement) -> Placement:
         """The first call for a placement allocates and compiles, so it must be outside `with station:`."""

@@ -1,28 +1,25 @@
 """This rank's routes to each replica: planned once, in the background, and replayed at every sync."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
-from weightsync import plan
 from weightsync._native.copies import Copies
 from weightsync.channel.descriptors import LINKS_PER_ROUTE, require_links
-from weightsync.channel.directory import Group
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Descriptor, Link
-from weightsync.engine.topology.interfaces import is_on_link
 from weightsync.errors import TransportError, WeightSyncError
 from weightsync.manifest import Manifest
-from weightsync.protocol.delivery import Proof
+from weightsync.plan.parts import Part
 from weightsync.protocol.messages import Failure, Peer, Write
-from weightsync.protocol.relays import Site
+from weightsync.trainers.briefing import Briefer, Briefing, Charge
+from weightsync.trainers.office import Case, Office
 from weightsync.trainers.paths import Path, Plain
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.scanning import Cut, Scans
@@ -49,22 +46,22 @@ class Tally:
 class Survey(NamedTuple):
     """What a write to a replica is planned from, and where it reads."""
 
-    sources: plan.Sources
+    part: Part
     placement: Placement
     peers: list[Peer]
-    manifests: list[Manifest]
 
 
-class _Ranks(NamedTuple):
-    group: Group
-    manifests: list[Manifest]
+class _Wanted(NamedTuple):
+    """All that a scan needs of a rollout rank's manifest."""
+
+    digest: str
 
 
 @dataclass(eq=False)
 class _Replica:
-    ranks: Future[_Ranks]
+    charge: Future[Charge]
     routes: dict[int, Copies] = field(default_factory=dict)
-    """By rollout rank, for those that this rank writes to."""
+    """By rollout rank, for those that this rank writes to, in the order of writing."""
     supply: Supply | None = None
     """What they read."""
     cuts: dict[int, Cut] = field(default_factory=dict)
@@ -81,13 +78,19 @@ class Routes:
     """The protocol's `Writer`. Public methods are called inside `with station:`, unless they say otherwise."""
 
     def __init__(self, station: Station, rank: int, listing: Listing, scans: Scans) -> None:
-        self._station, self._rank, self._group = station, rank, listing.group
-        self._supplies, self._scans = Supplies(station, rank, listing), scans
+        self._station, self._rank = station, rank
+        self._office, self._briefing = Office(station, listing), Briefing(station, rank, listing)
+        self._supplies, self._scans = Supplies(station, rank, listing.own, self._briefing.neighbours), scans
         self.planner, self._reader = Worker("planner"), Worker("reader")
-        self.workers = self.planner, self._reader
+        self.workers = [self.planner, self._reader]
         self._replicas: dict[int, _Replica] = {}
         self._shift: Shift | None = None
         self._tally = Tally()
+
+    def host(self, briefer: Briefer) -> None:
+        """On rank 0, before any replica is known."""
+        self._briefing.briefer = briefer
+        self.workers.append(briefer.worker)
 
     def shift(self, placement: Placement) -> Shift:
         return Shift(self._reader, placement)
@@ -127,24 +130,15 @@ class Routes:
     def transport(self, key: int) -> str | None:
         """What this rank reaches a replica over."""
         replica = self._replicas.get(key)
-        if not replica or not replica.ranks.done() or replica.ranks.exception():
+        if not replica or not replica.charge.done() or replica.charge.exception():
             return None
-        lead = replica.ranks.result().group.lead
+        lead = replica.charge.result().group.lead
         used = {path.link.transport for paths in replica.paths.values() for path in paths.values()}
         return "+".join(sorted(used)) or self._station.engine.transport_to(lead)
 
-    def prove(self, key: int) -> Proof:
+    def prove(self, key: int) -> Case:
         """On the planner's thread."""
-        group, manifests = self._fetched(self._fetch(key))
-        transport = self._station.engine.transport_to(group.lead)
-        counts = tuple(map(len, plan.prove(self._supplies.sources_for(manifests), manifests)))
-        if transport == "shm" or not all(member.can_relay for member in group.members):
-            return Proof(counts)
-        layout = hashlib.sha256("".join(member.manifest for member in group.members).encode()).hexdigest()
-        is_near = transport != "tcp" or is_on_link(group.lead.host)
-        return Proof(
-            counts, Site(layout, group.lead.host, group.gbps(transport), self._group.gbps(transport) * is_near)
-        )
+        return self._office.prove(key)
 
     # ---- Writer ----
 
@@ -152,6 +146,8 @@ class Routes:
         for key in self._replicas.keys() - set(replicas):
             self.abort(key)
             del self._replicas[key]
+        if briefer := self._briefing.briefer:
+            briefer.cases = {key: case for key, case in briefer.cases.items() if key in replicas}
         for key in set(replicas) - self._replicas.keys():
             self.planner.submit(partial(self._route, self._replica(key)))
 
@@ -195,8 +191,8 @@ class Routes:
         def start(routes: list[Plain | Course]) -> None:
             assert known.supply
             if on_start:
-                group, manifests = known.ranks.result()
-                on_start(Survey(known.supply.sources, known.supply.place(plain), group.mailboxes, manifests))
+                group, brief = known.charge.result()
+                on_start(Survey(brief.part, known.supply.place(plain), group.mailboxes))
             self._send(known, routes, [order, *onward], shift, finish)
 
         if (routes := self._prepared(known, plain, order.targets, needs_stream)) is not None:
@@ -273,36 +269,17 @@ class Routes:
 
     def _replica(self, key: int) -> _Replica:
         known = self._replicas.get(key)
-        if not known or (known.ranks.done() and known.ranks.exception()):
-            known = self._replicas[key] = _Replica(self._fetch(key))
+        if not known or (known.charge.done() and known.charge.exception()):
+            known = self._replicas[key] = _Replica(self.planner.submit(partial(self._briefing.fetch, key)))
         return known
-
-    def _fetch(self, key: int) -> Future[_Ranks]:
-        directory = self._station.directory
-
-        def fetch() -> _Ranks:
-            group = directory.group(key)
-            return _Ranks(group, directory.manifests(group))
-
-        return self._station.store_worker.submit(fetch)
-
-    def _fetched(self, ranks: Future[_Ranks]) -> _Ranks:
-        try:
-            return ranks.result(self._station.node.timeout_s)
-        except TimeoutError:
-            raise TransportError("the store does not answer, and its manifests are there") from None
 
     def _route(self, replica: _Replica) -> Supply:
         if not replica.supply or replica.supply.plain != self._supplies.own:
-            wanted = self._fetched(replica.ranks).manifests
-            supply = self._supplies.supply_for(wanted)
-            by_manifest = {each: plan.route(supply.sources, self._rank, each) for each in set(wanted)}
-            # Each trainer rank starts at another rollout rank, so that none has all writers at once.
-            turn = self._rank % len(wanted)
-            order = [*range(turn, len(wanted)), *range(turn)]
+            brief = replica.charge.result().brief
+            supply = self._supplies.supply_for(brief.duty)
+            routes = brief.part.routes(supply.held)
             with self._station.lock:
-                replica.routes = {rank: route for rank in order if len(route := by_manifest[wanted[rank]])}
-                replica.supply = supply
+                replica.routes, replica.supply = routes, supply
         return replica.supply
 
     def _prepare(
@@ -327,7 +304,7 @@ class Routes:
         return routes
 
     def _cut(self, replica: _Replica, rank: int, supplied: Placement, transport: str) -> Cut:
-        wanted = replica.ranks.result().manifests[rank]
+        wanted = cast("Manifest", _Wanted(replica.charge.result().group.members[rank].manifest))
         cut = replica.cuts[rank] = self._scans.cut(replica.routes[rank], wanted, supplied, transport)
         return cut
 
@@ -338,7 +315,7 @@ class Routes:
             return []
         transport_to = self._station.engine.transport_to
         routes = [
-            (each, rank, transport_to(each.ranks.result().group.members[rank].mailbox))
+            (each, rank, transport_to(each.charge.result().group.members[rank].mailbox))
             for each in replicas
             for rank in each.routes
         ]

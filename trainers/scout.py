@@ -12,7 +12,9 @@ from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Failure
 from weightsync.protocol.roster import Roster
 from weightsync.protocol.trainer_lead import SUPERSEDED, TrainerLead
+from weightsync.trainers.briefing import Briefer
 from weightsync.trainers.monitor import Monitor
+from weightsync.trainers.office import Case
 from weightsync.trainers.routes import Routes
 
 
@@ -23,6 +25,8 @@ class Scout:
         self, station: Station, listing: Listing, routes: Routes, monitor: Monitor, min_replicas: int, verify: bool
     ) -> None:
         self._station, self._listing, self._routes, self._monitor = station, listing, routes, monitor
+        self._briefer = Briefer(station, listing.group.mailboxes, verify)
+        routes.host(self._briefer)
         self.lead = TrainerLead(
             station.node,
             listing.group.mailboxes,
@@ -42,9 +46,12 @@ class Scout:
         station.store_worker.submit(reserve)
 
     def prove(self, replica: int, done: Callable[[Proof | Failure], None]) -> None:
-        def proven(proof: Future[Proof]) -> None:
-            error = proof.exception()
-            done(Failure.of(error) if error else proof.result())
+        def proven(case: Future[Case]) -> None:
+            if error := case.exception():
+                done(Failure.of(error))
+            else:
+                self._briefer.cases[replica] = case.result()
+                done(case.result().proof)
 
         self._station.when_done(self._routes.planner.submit(lambda: self._routes.prove(replica)), proven)
 

@@ -1,16 +1,15 @@
 """What a trainer rank's routes read: its weights as they are, or with some of them quantised."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import lru_cache
+from typing import cast
 from weakref import WeakValueDictionary
 
-from weightsync import plan
-from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.manifest import Manifest
-from weightsync.plan.quantised import Recipe, following, recipe_for
+from weightsync.plan.stock import Duty
+from weightsync.protocol.messages import Peer
 from weightsync.trainers.exchange import Exchange
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.quantising import Quantising
@@ -23,11 +22,12 @@ class Supply:
 
     plain: Manifest
     """This rank's weights."""
-    sources: plan.Sources
+    held: Manifest
+    """What its routes read."""
     _quantising: Quantising | None
 
     def place(self, plain: Placement) -> Placement:
-        """Where this rank's part of `sources` lies. Inside `with station:`, only once `fill` has finished."""
+        """Where `held` lies. Inside `with station:`, only once `fill` has finished."""
         return self._quantising.place(plain) if self._quantising else plain
 
     def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None] | None:
@@ -46,36 +46,25 @@ class Supply:
 class Supplies:
     """Its methods run on the planner's thread, except `end_round`."""
 
-    def __init__(self, station: Station, rank: int, listing: Listing) -> None:
-        self._station, self._rank, self._manifests = station, rank, list(listing.manifests)
-        self._exchange = Exchange(station, rank, listing.group.mailboxes)
-        self._sources = lru_cache(2)(self._index)  # The plain ones, and the last recipe's.
-        self._supplies: WeakValueDictionary[Recipe, Supply] = WeakValueDictionary()
-
-    @property
-    def own(self) -> Manifest:
-        return self._manifests[self._rank]
+    def __init__(self, station: Station, rank: int, own: Manifest, neighbours: Mapping[int, Peer]) -> None:
+        self.own = own
+        self._station, self._rank = station, rank
+        self._exchange = Exchange(station, rank, cast("Sequence[Peer]", neighbours))
+        self._supplies: WeakValueDictionary[int, Supply] = WeakValueDictionary()
 
     def follow(self, own: Manifest) -> None:
         """This rank may now hold the same boxes in other memory."""
         if own != self.own:
-            self._manifests[self._rank] = own
-            self._sources.cache_clear()
+            self.own = own
             self._supplies.clear()
 
-    def sources_for(self, replica: Sequence[Manifest]) -> plan.Sources:
-        return self._sources(recipe_for(self._sources(()), replica))
-
-    def supply_for(self, replica: Sequence[Manifest]) -> Supply:
-        recipe = recipe_for(plain := self._sources(()), replica)
-        if not (supply := self._supplies.get(recipe)):
-            quantising = Quantising(self._station, self._exchange, plain, self._rank, recipe) if recipe else None
-            supply = self._supplies[recipe] = Supply(self.own, self._sources(recipe), quantising)
+    def supply_for(self, duty: Duty) -> Supply:
+        if not (supply := self._supplies.get(duty.recipe)):
+            quantising = Quantising(self._station, self._exchange, self.own, self._rank, duty) if duty.recipe else None
+            held = quantising.manifest if quantising else self.own
+            supply = self._supplies[duty.recipe] = Supply(self.own, held, quantising)
         return supply
 
     def end_round(self) -> None:
         with self._station.lock:
             self._exchange.clear()
-
-    def _index(self, recipe: Recipe) -> plan.Sources:
-        return following(self._sources(()), recipe) if recipe else plan.Sources(self._manifests)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from weightsync import claims, plan
+from weightsync import claims
 from weightsync._native.copies import Copies
 from weightsync._native.kernels import Digester
 from weightsync.channel.station import Station
@@ -150,9 +151,8 @@ class Witness:
 
     def _plan(self, replica: _Replica, survey: Survey) -> None:
         """On the planner's thread."""
-        sources, placement, peers, manifests = survey
-        holdings = {wanted: self._share(*plan.read_held(sources, self._rank, wanted)) for wanted in set(manifests)}
-        ranks = [(peer, holdings[wanted]) for peer, wanted in zip(peers, manifests, strict=True)]
+        part, placement, peers = survey
+        ranks = list(zip(peers, starmap(self._share, part.readings(placement.manifest)), strict=True))
         with self._station.lock:
             replica.ranks, replica.planned_for = ranks, placement.manifest
 

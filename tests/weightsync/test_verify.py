@@ -27,6 +27,7 @@ from weightsync import claims, plan
 from weightsync._native import kernels
 from weightsync._native.copies import COPY
 from weightsync.engine import Batch, Link
+from weightsync.plan.parts import Part
 from weightsync.rollout.audit import Checklist
 from weightsync.trainers import witness
 
@@ -247,7 +248,7 @@ def count_calls(monkeypatch, owner, name):
 
 
 def test_like_replicas_are_planned_once_and_share_their_digests(channel, monkeypatch):
-    held, landed = count_calls(monkeypatch, plan, "read_held"), count_calls(monkeypatch, plan, "read_landed")
+    held, landed = count_calls(monkeypatch, Part, "readings"), count_calls(monkeypatch, plan, "read_landed")
     digested = count_calls(monkeypatch, claims, "table")
     sender, receivers = channel.sender(trained(1), verify=True), [channel.receiver(blank()) for _ in range(2)]
     for _ in range(3):
@@ -256,7 +257,7 @@ def test_like_replicas_are_planned_once_and_share_their_digests(channel, monkeyp
 
 
 def test_without_verify_no_claim_is_planned_or_sent(channel, monkeypatch):
-    planned, sent = count_calls(monkeypatch, plan, "read_held"), count_calls(monkeypatch, Link, "send")
+    planned, sent = count_calls(monkeypatch, Part, "readings"), count_calls(monkeypatch, Link, "send")
     deliver(channel.sender(trained(1)), channel.receiver(blank()))
     assert sent and not planned
     assert not any(message.startswith(claims.PREFIX) for _, message in sent)

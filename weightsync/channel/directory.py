@@ -2,22 +2,29 @@
 
 roster                         who is on the channel, and its newest version
 group/<lead's key>             the ranks of a trainer group or a replica
-group/<lead's key>/<digest>    each distinct manifest of theirs, once
-status/<lead's key>            what they last said of themselves (status.py)
+seat/<lead's key>/<rank>       the little that a rank other than 0 needs of that
+shelves                        each layout's home, and the groups that have it (shelves.py)
+manifest/<home>/<digest>       each distinct manifest of a layout, once; a gathering group's home is its lead's key
+status/<lead's key>            what a group last said of itself (status.py)
 forming/...                    while a group gathers (rendezvous.py)
+
+Only leads read anything that grows with a group.
 """
 
+import hashlib
+import secrets
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 from urllib.parse import quote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from weightsync.channel.shelves import Shelves
 from weightsync.channel.store import Store, StoreDown, StoreLike, open_store
 from weightsync.errors import PlanError, WeightSyncError
 from weightsync.manifest import Manifest
 from weightsync.protocol.messages import PROTOCOL, Peer
-from weightsync.protocol.roster import Roster
+from weightsync.protocol.roster import Entry, Roster
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -61,6 +68,18 @@ class Group(BaseModel):
     @property
     def digests(self) -> set[str]:
         return {member.manifest for member in self.members}
+
+    @property
+    def layout(self) -> str:
+        """Equal for groups whose ranks have the same manifests."""
+        return hashlib.sha256("".join(member.manifest for member in self.members).encode()).hexdigest()[:32]
+
+
+class Seat(BaseModel):
+    """Says that the rank with this mailbox key is in a group that is listed."""
+
+    key: int
+    entry: Entry
 
 
 class Directory:
@@ -109,35 +128,75 @@ class Directory:
         return group
 
     def put_group(self, group: Group, manifests: Iterable[Manifest]) -> None:
-        for manifest in set(manifests):
-            self.put_manifest(group.lead.key, manifest)
-        self.set(f"group/{group.lead.key}", group)
+        """The manifests are sent only if no like group has put them."""
+        lead, layout, home, is_filled = group.lead.key, group.layout, secrets.randbits(64), False
+
+        def use(shelves: Shelves) -> Shelves:
+            nonlocal is_filled
+            if not is_filled and layout not in shelves.by_layout:
+                for manifest in set(manifests):
+                    self.put_manifest(home, manifest)
+                is_filled = True
+            return shelves.using(layout, lead, home)
+
+        _, shelves = self._update_shelves(use)
+        self.set(f"group/{lead}", group)
+        if is_filled and shelves.by_layout[layout].home != home:
+            self.delete_manifests(home, group)
+
+    def put_seats(self, group: Group, entry: Entry) -> None:
+        for rank, peer in enumerate(group.mailboxes[1:], 1):
+            self.set(f"seat/{entry.lead.key}/{rank}", Seat(key=peer.key, entry=entry))
 
     def delete_group(self, lead: int) -> None:
         self.delete(f"status/{lead}")
         if group := self.get(f"group/{lead}", Group):
-            for digest in group.digests:
-                self.delete(f"group/{lead}/{digest}")
+            before, after = self._update_shelves(lambda shelves: shelves.without(lead))
+            if (shelf := before.by_layout.get(group.layout)) and group.layout not in after.by_layout:
+                self.delete_manifests(shelf.home, group)
+            for rank in range(1, len(group.members)):
+                self.delete(f"seat/{lead}/{rank}")
             self.delete(f"group/{lead}")
 
-    def put_manifest(self, lead: int, manifest: Manifest) -> None:
+    def put_manifest(self, home: int, manifest: Manifest) -> None:
         encoded = manifest.encode()
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise PlanError(
                 f"this rank's {len(manifest)} shards take {len(encoded)} bytes to describe, and the limit is "
                 f"{MAX_MANIFEST_BYTES}; describe its weights with fewer, larger shards"
             )
-        self.store.set(f"{self._prefix}group/{lead}/{manifest.digest}", encoded)
+        self.store.set(f"{self._prefix}manifest/{home}/{manifest.digest}", encoded)
 
     def manifests(self, group: Group) -> list[Manifest]:
         """One for each rank."""
+        shelf = (self.get("shelves", Shelves) or Shelves()).by_layout.get(group.layout)
+        if not shelf:
+            raise StoreDown("the store has lost its manifests")
+        return self.manifests_at(shelf.home, group)
+
+    def manifests_at(self, home: int, group: Group) -> list[Manifest]:
         by_digest = {}
         for digest in group.digests:
-            data = self.store.get(f"{self._prefix}group/{group.lead.key}/{digest}")
+            data = self.store.get(f"{self._prefix}manifest/{home}/{digest}")
             if data is None:
                 raise StoreDown("the store has lost one of its manifests")
             by_digest[digest] = Manifest.decode(data)
         return [by_digest[member.manifest] for member in group.members]
+
+    def delete_manifests(self, home: int, group: Group) -> None:
+        for digest in group.digests:
+            self.delete(f"manifest/{home}/{digest}")
+
+    def _update_shelves(self, change: Callable[[Shelves], Shelves]) -> tuple[Shelves, Shelves]:
+        """Atomically. Gives them as they were and as they are."""
+        while True:
+            encoded = self.store.get(self._prefix + "shelves") or b""
+            before = self._parse("shelves", Shelves, encoded) if encoded else Shelves()
+            if (after := change(before)) == before:
+                return before, after
+            changed = after.model_dump_json().encode()
+            if self.store.compare_set(self._prefix + "shelves", encoded, changed) == changed:
+                return before, after
 
     def _remember(self, encoded: bytes) -> None:
         if encoded == self._encoded:

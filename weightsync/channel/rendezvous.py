@@ -4,13 +4,13 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
 
-from weightsync.channel.directory import Directory, Group, Member
+from weightsync.channel.directory import Directory, Group, Member, Seat
 from weightsync.channel.store import StoreDown
 from weightsync.channel.worker import Worker
 from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Check = Callable[[Sequence[Peer]], None]
 """Raises `TransportError` unless this rank can talk to these siblings."""
+# Every rank reads the call again and again, so it must not grow with the group.
+_MAX_NAMED = 8
 
 
 class _Refusal(BaseModel):
@@ -42,7 +44,9 @@ class _Call(BaseModel):
     lead: Peer
     world_size: int
     missing: tuple[int, ...] = ()
-    """The ranks that have not answered."""
+    """The first of the ranks that have not answered."""
+    absent: str = ""
+    """All of them, in words."""
     refused: tuple[int, ...] = ()
     """The mailbox keys of ranks that `refusal` is for."""
     refusal: _Refusal | None = None
@@ -56,13 +60,16 @@ class _Answer(BaseModel):
 
 @dataclass
 class Listing:
-    """All that the store holds of one group, so that rank 0 can put it back."""
+    """A group's place on the channel. Its rank 0 has all that the store holds of it, and so can put it back."""
 
     replica: str | None
     """Its name, or None for the trainers."""
     entry: Entry
-    group: Group
-    manifests: list[Manifest]
+    world_size: int
+    own: Manifest
+    group: Group = field(default_factory=lambda: Group(members=()))
+    manifests: Sequence[Manifest] = ()
+    """On the other ranks, these two are empty."""
     _is_cut_off: bool = False
 
     def keep_up(self, directory: Directory, change: Callable[[Roster], Roster]) -> Roster | None:
@@ -72,6 +79,7 @@ class Listing:
             listed = roster.listing(self.replica, self.entry)
             if listed is not roster:
                 directory.put_group(self.group, self.manifests)
+                directory.put_seats(self.group, self.entry)
             return change(listed)
 
         try:
@@ -138,7 +146,8 @@ class Rendezvous:
             return tuple(rank for rank in range(world_size) if rank not in answers)
 
         def gather() -> int | None:
-            directory.set(self._key, _Call(lead=lead, world_size=world_size, missing=missing()))
+            named, absent = missing()[:_MAX_NAMED], _absent(missing(), world_size)
+            directory.set(self._key, _Call(lead=lead, world_size=world_size, missing=named, absent=absent))
             new = {rank: directory.get(f"forming/{lead.key}/{rank}", _Answer) for rank in missing()}
             answers.update((rank, answer) for rank, answer in new.items() if answer)
             return sum(map(bool, new.values())) or None
@@ -153,7 +162,10 @@ class Rendezvous:
             self._do(partial(directory.set, self._key, call))
             raise refusal.error()
         self._do(partial(directory.put_manifest, lead.key, manifest))
-        return self.until(lambda: self._list(group))
+        manifests = self.until(partial(directory.manifests_at, lead.key, group))
+        entry = self.until(partial(self._list, group, manifests))
+        self._do(partial(directory.put_seats, group, entry))
+        return Listing(self._replica, entry, world_size, manifest, group, manifests)
 
     def _refusal(self, answers: dict[int, _Answer]) -> _Refusal | None:
         terms = answers[0].member.terms
@@ -165,10 +177,9 @@ class Rendezvous:
                 return _Refusal(text=f"{self._who}: rank {rank}: {answer.obstacle}", is_about_links=True)
         return None
 
-    def _list(self, group: Group) -> Listing:
+    def _list(self, group: Group, manifests: Sequence[Manifest]) -> Entry:
         directory, lead = self._directory, group.lead
-        manifests = directory.manifests(group)
-        directory.put_group(group, ())
+        directory.put_group(group, manifests)
         previous: Entry | None = None
 
         def enter(roster: Roster) -> Roster:
@@ -185,8 +196,9 @@ class Rendezvous:
                 directory.delete_group(previous.lead.key)
             for rank in range(1, len(group.members)):
                 directory.delete(f"forming/{lead.key}/{rank}")
+            directory.delete_manifests(lead.key, group)
             directory.delete(self._key)
-        return Listing(self._replica, entry, group, manifests)
+        return entry
 
     def _follow(self, me: Member, manifest: Manifest, rank: int, world_size: int, check: Check) -> Listing:
         directory = self._directory
@@ -201,10 +213,9 @@ class Rendezvous:
                 return None
             if call.refusal and me.mailbox.key in call.refused:
                 raise call.refusal.error()
-            lead, entry = call.lead.key, directory.roster().entry(self._replica)
-            if entry and entry.lead.key == lead:
-                group = directory.group(lead)
-                return Listing(self._replica, entry, group, directory.manifests(group)) if me in group.members else None
+            lead = call.lead.key
+            if seat := directory.get(f"seat/{lead}/{rank}", Seat):
+                return Listing(self._replica, seat.entry, world_size, manifest) if seat.key == me.mailbox.key else None
             if answered != lead:
                 directory.put_manifest(lead, manifest)
                 # Not raised here: the others must hear of it, and the call may be a dead rank 0's.
@@ -217,7 +228,7 @@ class Rendezvous:
             if call and call.world_size != world_size:
                 return f"rank {rank} has world_size={world_size}, but the last rank 0 had {call.world_size}"
             if call and call.missing and rank not in call.missing:
-                return _absent(call.missing, world_size)
+                return call.absent
             return f"rank 0 did not start, or another process has joined it as rank {rank}"
 
         while not isinstance(joined := self.until(join, late), Listing):

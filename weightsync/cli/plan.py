@@ -26,6 +26,7 @@ def plan(
     replicas: Annotated[int | None, typer.Option(help="How many replicas.  [default: 1]")] = None,
     quant: Annotated[str | None, typer.Option(help="fp8: the rollouts hold block FP8. Or none.")] = None,
     link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s.  [default: 400]")] = None,
+    changed: Annotated[float | None, typer.Option(help="Predict a delta of this fraction of the values.")] = None,
     channel: Annotated[str | None, typer.Option(help="Plan this live channel instead of a model.")] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = None,
@@ -35,6 +36,8 @@ def plan(
     """Predict a sync's bytes, memory and time, without weights or GPUs."""
     if link_gbps is not None and not 0 < link_gbps < math.inf:
         raise UsageError(f"--link-gbps {link_gbps:g}: give a speed above 0, such as 400")
+    if changed is not None and not 0 <= changed <= 1:
+        raise UsageError(f"--changed {changed:g}: give a fraction from 0 to 1, such as 0.01 for 1% of the values")
     if plot is not None:
         from weightsync.dryrun import plot as plotting
 
@@ -44,11 +47,11 @@ def plan(
         if channel is None:
             if store is not None or namespace is not None:
                 raise UsageError("--store and --namespace say where a live channel is; add --channel NAME")
-            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, quant, link_gbps))
+            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, quant, link_gbps), changed)
         else:
             if any(given is not None for given in (config, model, trainer, rollout, replicas, quant)):
                 raise UsageError("a live channel has its own model and layouts; give --channel or those, not both")
-            forecast, subject = _plan_channel(channel, store, namespace, link_gbps)
+            forecast, subject = _plan_channel(channel, store, namespace, link_gbps, changed)
     except PlanError as error:
         raise UsageError("\n  ".join(["this layout is impossible:", *error.faults])) from None
 
@@ -112,12 +115,12 @@ def _layout(side: str, text: str) -> dict[str, str]:
     return dict.fromkeys(_AXES[side], "1") | given if given.keys() - {"dtype"} else given
 
 
-def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
+def _plan_job(job: "JobConfig", changed: float | None) -> tuple["Forecast", dict[str, str]]:
     from weightsync.dryrun.job import forecast_job, meshes
 
     trainer, rollout = meshes(job)
     dtypes = f"block FP8 and {job.rollout.dtype}" if job.rollout.quant else job.rollout.dtype
-    return forecast_job(job), {
+    return forecast_job(job, changed), {
         "Model": _model_name(job),
         "Trainer": f"{count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
         "Rollout": f"{job.rollout.replicas} x {count(rollout.ranks, 'rank')} ({rollout}), {dtypes}",
@@ -125,13 +128,13 @@ def _plan_job(job: "JobConfig") -> tuple["Forecast", dict[str, str]]:
 
 
 def _plan_channel(
-    channel: str, store: str | None, namespace: str | None, link_gbps: float | None
+    channel: str, store: str | None, namespace: str | None, link_gbps: float | None, changed: float | None
 ) -> tuple["Forecast", dict[str, str]]:
     with live_store(store, namespace) as found:
         from weightsync.dryrun.live import forecast_channel
         from weightsync.job.config import JobConfig
 
-        forecast = forecast_channel(channel, found, link_gbps or JobConfig.model_fields["link_gbps"].default)
+        forecast = forecast_channel(channel, found, link_gbps or JobConfig.model_fields["link_gbps"].default, changed)
     return forecast, {
         "Channel": channel,
         "Trainer": count(len(forecast.trainers), "rank"),

@@ -8,15 +8,14 @@ from typing import Self
 import numpy as np
 
 from weightsync._native.copies import ITEMSIZES
+from weightsync.dryrun.timing import Cargo, Sync
 from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest
-from weightsync.plan import Sources, Traffic, traffic
+from weightsync.plan import Planner, Traffic, traffic
 from weightsync.plan.arrays import row_products
-from weightsync.plan.quantised import Recipe, following, recipe_for
+from weightsync.protocol.relays import Site, chains
 
-# Round figures for RDMA, assumed and not measured: a write's cost beyond its bytes, and the grant and acknowledgement.
-WRITE_SECONDS = 2e-6
-HANDSHAKE_SECONDS = 1e-3
+Layout = tuple[Manifest, ...]
 
 
 @dataclass(frozen=True)
@@ -39,38 +38,56 @@ class Forecast:
     link_gbps: float
     trainers: tuple[Load, ...]
     rollouts: tuple[Load, ...]
-    traffic: Mapping[str, Traffic]  # By replica.
+    traffic: Mapping[str, Cargo]  # By replica: what each of its ranks gets of each trainer rank's values.
+    changed: float | None  # The fraction of the values that a delta carries. None for a dense sync.
+    chains: list[list[str]]  # The trainers write to the first replica of each.
+    predicted_seconds: float
 
     @classmethod
     def of(
-        cls, sources: Sources, replicas: Mapping[str, Sequence[Manifest]], parameters: int, link_gbps: float
+        cls,
+        planner: Planner,
+        replicas: Mapping[str, Sequence[Manifest]],
+        parameters: int,
+        link_gbps: float,
+        changed: float | None = None,
     ) -> Self:
-        by_replica, fp8_bytes = _plan(sources, replicas)
-        weights = {manifest: _weights_bytes(manifest) for manifest in {*sources.manifests}.union(*replicas.values())}
+        trainers, alike = planner.sources.manifests, _alike(replicas)
+        by_layout, fp8_bytes = _plan(planner, alike)
+        weights = {manifest: _weights_bytes(manifest) for manifest in {*trainers}.union(*alike)}
+        held = np.array([weights[manifest] for manifest in trainers])
 
-        def loads(replica: str | None, manifests: Sequence[Manifest], nbytes: Ints, writes: Ints) -> list[Load]:
-            held = [weights[manifest] for manifest in manifests]
-            extra = fp8_bytes.tolist() if replica is None else held
-            return [
-                Load(replica, rank, int(nbytes[rank]), int(writes[rank]), held[rank], held[rank] + extra[rank])
-                for rank in range(len(manifests))
-            ]
+        cargoes, all_chains = {}, []
+        for manifests, names in alike.items():
+            cargoes |= dict.fromkeys(names, Cargo.of(by_layout[manifests], manifests, changed))
+            all_chains += chains(dict.fromkeys(names, Site("", "", len(manifests) * link_gbps, len(held) * link_gbps)))
+        cargoes = {name: cargoes[name] for name in replicas}
+        sync = Sync([(cargoes[chain[0]], len(chain)) for chain in all_chains], (held + fp8_bytes) * (fp8_bytes > 0))
 
-        sent = np.sum([each.nbytes.sum(axis=1) for each in by_replica.values()], axis=0)
-        posted = np.sum([each.writes.sum(axis=1) for each in by_replica.values()], axis=0)
-        rollouts = []
-        for name, each in by_replica.items():
-            rollouts += loads(name, replicas[name], each.nbytes.sum(axis=0), each.writes.sum(axis=0))
-        trainers = loads(None, sources.manifests, sent, posted)
-        return cls(parameters, link_gbps, tuple(trainers), tuple(rollouts), by_replica)
+        def loads(replica: str | None, nbytes: Ints, writes: Ints, held: Ints, extra: Ints) -> list[Load]:
+            rows = np.column_stack([nbytes, writes, held, held + extra]).tolist()
+            return [Load(replica, rank, *row) for rank, row in enumerate(rows)]
+
+        sent = np.sum([cargo.nbytes.sum(axis=1) for cargo, _ in sync.chains], axis=0)
+        posted = np.sum([cargo.writes.sum(axis=1) for cargo, _ in sync.chains], axis=0)
+        senders, receivers = loads(None, sent, posted, held, fp8_bytes), []
+        for name, cargo in cargoes.items():
+            kept = np.array([weights[manifest] for manifest in replicas[name]])
+            receivers += loads(name, cargo.nbytes.sum(axis=0), cargo.writes.sum(axis=0), kept, kept)
+        seconds = sync.seconds(link_gbps)
+        return cls(parameters, link_gbps, tuple(senders), tuple(receivers), cargoes, changed, all_chains, seconds)
+
+    @property
+    def delivery(self) -> str:
+        return "relayed" if any(len(chain) > 1 for chain in self.chains) else "direct"
 
     @property
     def bytes_total(self) -> int:
-        return sum(load.bytes for load in self.trainers)
+        return sum(load.bytes for load in self.rollouts)
 
     @property
     def writes(self) -> int:
-        return sum(load.writes for load in self.trainers)
+        return sum(load.writes for load in self.rollouts)
 
     @cached_property
     def busiest(self) -> Load:
@@ -79,45 +96,38 @@ class Forecast:
     @property
     def bound_seconds(self) -> float:
         """No order of these writes beats the time that the busiest link needs for its bytes."""
-        return self._wire_seconds(self.busiest)
-
-    @property
-    def predicted_seconds(self) -> float:
-        """All links work at once, and the slowest ends the sync."""
-        loads = self.trainers + self.rollouts
-        return HANDSHAKE_SECONDS + max(self._wire_seconds(load) + load.writes * WRITE_SECONDS for load in loads)
+        return self.busiest.bytes * 8 / (self.link_gbps * 1e9)
 
     def as_json(self) -> dict[str, object]:
         totals = ("parameters", "bytes_total", "writes", "link_gbps", "predicted_seconds", "bound_seconds")
-        return {key: getattr(self, key) for key in totals} | {
+        return {key: getattr(self, key) for key in (*totals, "changed", "delivery", "chains")} | {
             "busiest_link": asdict(self.busiest),
             "trainers": [asdict(load) for load in self.trainers],
             "rollouts": [asdict(load) for load in self.rollouts],
         }
 
-    def _wire_seconds(self, load: Load) -> float:
-        return load.bytes * 8 / (self.link_gbps * 1e9)
 
-
-def _plan(sources: Sources, replicas: Mapping[str, Sequence[Manifest]]) -> tuple[dict[str, Traffic], Ints]:
-    """Equal replicas are planned once. Also gives each trainer rank's bytes of FP8, a copy for each recipe."""
-    alike: dict[tuple[Manifest, ...], list[str]] = {}
+def _alike(replicas: Mapping[str, Sequence[Manifest]]) -> dict[Layout, list[str]]:
+    alike: dict[Layout, list[str]] = {}
     for name, manifests in replicas.items():
         alike.setdefault(tuple(manifests), []).append(name)
-    planned: dict[str, Traffic] = {}
-    supplies: dict[Recipe, Sources] = {}
-    faults = []
+    return alike
+
+
+def _plan(planner: Planner, alike: Mapping[Layout, list[str]]) -> tuple[dict[Layout, Traffic], Ints]:
+    """Also gives each trainer rank's bytes of FP8, a copy for each recipe."""
+    planned, buffers, faults = {}, {}, []
+    plain = np.array([manifest.nbytes for manifest in planner.sources.manifests])
     for manifests, names in alike.items():
-        if (recipe := recipe_for(sources, manifests)) not in supplies:
-            supplies[recipe] = following(sources, recipe)
+        stock = planner.stock(manifests)
+        buffers[stock.digest] = np.array([manifest.nbytes for manifest in stock.sources.manifests]) - plain
         try:
-            planned |= dict.fromkeys(names, traffic(supplies[recipe], manifests))
+            planned[manifests] = traffic(stock.sources, manifests)
         except PlanError as error:
             faults += [f"replica {', '.join(names)}: {fault}" for fault in error.faults]
     if faults:
         raise PlanError(faults)
-    buffers = np.array([[manifest.nbytes for manifest in each.manifests] for each in (sources, *supplies.values())])
-    return {name: planned[name] for name in replicas}, (buffers - buffers[0]).sum(axis=0)
+    return planned, np.sum(list(buffers.values()), axis=0)
 
 
 def _weights_bytes(manifest: Manifest) -> int:

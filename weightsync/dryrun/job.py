@@ -8,7 +8,7 @@ from weightsync.dryrun.skeleton import Skeleton
 from weightsync.errors import PlanError
 from weightsync.job.config import JobConfig
 from weightsync.models import model_config
-from weightsync.plan import Sources
+from weightsync.plan import Planner
 
 # On each side. A slip of the finger should get a message, and not take all the memory there is.
 MAX_RANKS = 8192
@@ -23,7 +23,7 @@ def meshes(job: JobConfig) -> tuple[Mesh, Mesh]:
     )
 
 
-def forecast_job(job: JobConfig) -> Forecast:
+def forecast_job(job: JobConfig, changed: float | None = None) -> Forecast:
     """Raises `PlanError` with every reason why the layouts are impossible."""
     config = model_config(job.model)
     model = Skeleton.of(config)
@@ -38,7 +38,7 @@ def forecast_job(job: JobConfig) -> Forecast:
     if faults:
         raise PlanError(faults)
 
-    sources = Sources(trainer_manifests(model, trainer, job.trainer.dtype))
+    planner = Planner(trainer_manifests(model, trainer, job.trainer.dtype))
     replica = rollout_manifests(model, rollout, job.rollout.dtype, quantisation.formats if quantisation else None)
     replicas = {str(index): replica for index in range(job.rollout.replicas)}
-    return Forecast.of(sources, replicas, model.parameters, job.link_gbps)
+    return Forecast.of(planner, replicas, model.parameters, job.link_gbps, changed)

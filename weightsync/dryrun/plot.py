@@ -36,7 +36,9 @@ def draw(forecast: Forecast, title: str) -> Figure:
     nbytes = np.hstack([traffic.nbytes for traffic in forecast.traffic.values()])
     figure = Figure(figsize=(10, 7.5), layout="constrained")
     times = f"bound {format_seconds(forecast.bound_seconds)}, predicted {format_seconds(forecast.predicted_seconds)}"
-    totals = f"{format_bytes(forecast.bytes_total)} a sync; at {forecast.link_gbps:g} Gbit/s: {times}"
+    totals = (
+        f"{format_bytes(forecast.bytes_total)} a sync, {forecast.delivery}; at {forecast.link_gbps:g} Gbit/s: {times}"
+    )
     figure.suptitle(f"{title}\n{totals}", parse_math=False, wrap=True)
     axes = figure.subplot_mosaic("r.;ps", width_ratios=(6, 1), height_ratios=(1, 6))
     pairs, received, sent = axes["p"], axes["r"], axes["s"]
@@ -63,7 +65,8 @@ def draw(forecast: Forecast, title: str) -> Figure:
     senders, receivers = nbytes.shape
     received.stairs(nbytes.sum(axis=0), np.arange(receivers + 1) - 0.5, fill=True, color="grey")
     received.set(xlim=pairs.get_xlim(), xticks=[], ylabel="received")
-    sent.stairs(nbytes.sum(axis=1), np.arange(senders + 1) - 0.5, fill=True, color="grey", orientation="horizontal")
+    on_links = [load.bytes for load in forecast.trainers]  # Less than the rows' sums, if replicas relay.
+    sent.stairs(on_links, np.arange(senders + 1) - 0.5, fill=True, color="grey", orientation="horizontal")
     sent.set(ylim=pairs.get_ylim(), yticks=[], xlabel="sent")
     for axis in (received.yaxis, sent.xaxis):
         axis.set(major_formatter=EngFormatter("B"), major_locator=MaxNLocator(2))

@@ -17,8 +17,7 @@ SLACK = 1 / 64
 def assign(sources: Sources, wanted: Manifest, pieces: Boxes) -> tuple[Ints, Boxes]:
     """The trainer shard that writes each piece, and the pieces, of which some have been cut.
 
-    A team's result depends only on its own pieces and their order. So each member finds the same one alone, and it
-    survives any change of addresses and strides.
+    The result does not depend on addresses or strides, so it holds when the weights move.
     """
     replicated = sources.team_sizes[pieces.cells] > 1
     sole, shared = pieces[~replicated], pieces[replicated]

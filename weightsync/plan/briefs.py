@@ -87,11 +87,14 @@ class Planner:
 
     def __init__(self, manifests: Sequence[Manifest]) -> None:
         self.sources = Sources(manifests)
-        self._stock = lru_cache(2)(partial(Stock, self.sources))
+        self._stocks = lru_cache(2)(partial(Stock, self.sources))
+
+    def stock(self, replica: Sequence[Manifest]) -> Stock:
+        return self._stocks(recipe_for(self.sources, replica))
 
     def plan(self, replica: Sequence[Manifest]) -> Plan:
         """Raises `PlanError` with every fault."""
-        stock = self._stock(recipe_for(self.sources, replica))
+        stock = self.stock(replica)
         return Plan(stock, Assignment(stock.sources, replica))
 
 

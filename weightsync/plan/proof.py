@@ -16,15 +16,6 @@ from weightsync.plan.names import explain_missing
 from weightsync.plan.sources import Sources
 
 
-def prove(sources: Sources, replica: Sequence[Manifest]) -> tuple[tuple[int, ...], ...]:
-    """For each rollout rank, the trainer ranks that write to it. Raises `PlanError` with every fault otherwise."""
-    senders = {
-        wanted: tuple(np.flatnonzero(np.bincount(sources.ranks[writers])).tolist())
-        for wanted, writers, _ in proven_pieces(sources, replica)
-    }
-    return tuple(senders[wanted] for wanted in replica)
-
-
 def proven_pieces(sources: Sources, replica: Sequence[Manifest]) -> Iterator[tuple[Manifest, Ints, Boxes]]:
     """Each distinct manifest, with what `assign` makes of it. Faults are raised together, after the last one.
 

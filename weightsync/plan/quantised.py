@@ -6,7 +6,7 @@ touches. For a block that it holds only part of, it needs the maximum of each ot
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Self
 
@@ -16,7 +16,7 @@ from weightsync import fp8
 from weightsync._native.blocks import BOX, BlockBoxes
 from weightsync._native.copies import ITEMSIZES
 from weightsync.manifest import Ints, Manifest
-from weightsync.plan.arrays import changes, ranges, row_products, row_sums, widen
+from weightsync.plan.arrays import ranges, row_products, row_sums
 from weightsync.plan.boxes import Boxes
 from weightsync.plan.sources import Sources
 
@@ -38,20 +38,6 @@ def recipe_for(sources: Sources, replica: Sequence[Manifest]) -> Recipe:
     firsts = sources.first_shards[tensors[rows]]
     rows = rows[np.isin(sources.views.dtypes[firsts], fp8.SOURCE_DTYPES) & (sources.ndims[tensors[rows]] > 1)]
     return tuple((names[row], wanted[names[row]]) for row in rows)
-
-
-def following(sources: Sources, recipe: Recipe) -> Sources:
-    """What the trainers hold once they have followed a recipe."""
-    if not recipe:
-        return sources
-    formats = dict(recipe)
-    quantised = {each: Quantised.of(each, formats).manifest for each in set(sources.manifests)}
-    return Sources([quantised[each] for each in sources.manifests])
-
-
-def serving(sources: Sources, replica: Sequence[Manifest]) -> Sources:
-    """What a replica's routes are planned from."""
-    return following(sources, recipe_for(sources, replica))
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,68 +163,6 @@ class Quantised:
             owners = owners[index]
             entries = entries[index] + blocks * steps[owners, dim]
         return owners, entries
-
-
-@dataclass(frozen=True, eq=False)
-class Trade:
-    """One rank's part in finding the maxima of blocks that have been cut."""
-
-    edges: Boxes
-    """What it measures, for itself and for others."""
-    sends: dict[int, Ints]
-    receives: dict[int, Ints]
-    """By rank, the entries of this rank's table. Both ends list them in the same order."""
-
-    @classmethod
-    def of(cls, sources: Sources, rank: int, own: Quantised) -> Self:
-        """`sources` are the plain ones."""
-        tensors = sources.find([own.plain.names[row] for row in own.rows])
-        local = np.full(len(sources.names), -1)
-        local[tensors] = np.arange(len(tensors))
-        shards = np.flatnonzero((local[sources.tensors] >= 0) & sources.usable)
-        units = widen(own.units, sources.width, 1)[local[sources.tensors[shards]]]
-        pieces = sources.partition.split(_cut_blocks(sources.boxes(shards), units, sources.shapes))
-        pieces = pieces[sources.team_sizes[pieces.cells] > 0]  # The proof reports a hole that anybody wants.
-
-        askers = sources.ranks[pieces.shards]
-        holders = sources.holder(pieces.cells, askers % sources.team_sizes[pieces.cells])
-        is_own = sources.holds(askers, pieces.cells)
-        holders[is_own] = sources.holder_on(askers[is_own], pieces.cells[is_own])
-        tellers = sources.ranks[holders]
-
-        def in_own(shards: Ints, chosen: Ints) -> Boxes:
-            rows = own.rows.searchsorted(shards[chosen] - sources.ranks.searchsorted(rank))
-            width = own.plain.width
-            return Boxes(rows, rows, widen(pieces.offsets[chosen], width, 0), widen(pieces.sizes[chosen], width, 1))
-
-        def by_rank(shards: Ints, mine: Ints, others: Ints) -> dict[int, Ints]:
-            chosen = np.flatnonzero((mine == rank) & (others != rank))
-            chosen = chosen[np.argsort(others[chosen], kind="stable")]
-            owners, entries = own.entries(in_own(shards, chosen))
-            peers = others[chosen][owners]
-            starts = np.flatnonzero(changes(peers))
-            return dict(zip(peers[starts].tolist(), np.split(entries, starts[1:]), strict=False))
-
-        edges = in_own(holders, np.flatnonzero(tellers == rank))
-        _, distinct = np.unique(np.column_stack([edges.shards, edges.offsets, edges.sizes]), axis=0, return_index=True)
-        return cls(edges[distinct], by_rank(holders, tellers, askers), by_rank(pieces.shards, askers, tellers))
-
-
-def _cut_blocks(boxes: Boxes, units: Ints, shapes: Ints) -> Boxes:
-    """For each side of each box that runs through blocks, the strip of those whole blocks."""
-    shapes, stops = shapes[boxes.cells], boxes.offsets + boxes.sizes
-    lows, highs = boxes.offsets // units * units, np.minimum(-(-stops // units) * units, shapes)
-    hulls, strips = replace(boxes, offsets=lows, sizes=highs - lows), []
-    for dim in range(units.shape[1]):
-        firsts, lasts = lows[:, dim], (stops[:, dim] - 1) // units[:, dim] * units[:, dim]
-        starts_within = boxes.offsets[:, dim] > firsts
-        ends_within = (stops[:, dim] < highs[:, dim]) & ~(starts_within & (firsts == lasts))
-        for is_cut, starts in ((starts_within, firsts), (ends_within, lasts)):
-            strip = hulls[is_cut]
-            strip.offsets[:, dim] = starts[is_cut]
-            strip.sizes[:, dim] = np.minimum(units[:, dim], shapes[:, dim] - starts)[is_cut]
-            strips.append(strip)
-    return Boxes.join(*strips)
 
 
 def _units(codes: Ints, ndims: Ints, width: int) -> Ints:

@@ -1,4 +1,4 @@
-"""Routes: the copies from a trainer rank to a rollout rank, and what they add up to."""
+"""What routes, the copies from a trainer rank to a rollout rank, add up to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -6,16 +6,11 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from weightsync._native.copies import ITEMSIZES, Copies
-from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest, Mask
 from weightsync.plan.arrays import changes, row_products
-from weightsync.plan.balance import assign
-from weightsync.plan.boxes import Boxes
-from weightsync.plan.demand import Demand
-from weightsync.plan.moves import Moves
+from weightsync.plan.parts import Pieces
 from weightsync.plan.proof import proven_pieces
 from weightsync.plan.sources import Sources
-from weightsync.plan.views import Views
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,25 +24,12 @@ class Traffic:
     """Of the same values, before the cast."""
 
 
-def route(sources: Sources, rank: int, wanted: Manifest) -> Copies:
-    """The copies from trainer `rank`'s buffer to a rollout rank's, sorted by `dst`. They are right if `prove` passes.
-
-    Each copy's dims are ordered by falling destination stride, and collapsed where both sides allow.
-    """
-    if not 0 <= rank < sources.world_size:
-        raise PlanError(f"there is no trainer rank {rank}; the group's ranks are 0 to {sources.world_size - 1}")
-    writers, pieces = assign(sources, wanted, sources.pieces_held(rank, Demand.of(sources, wanted).boxes))
-    own = sources.ranks[writers] == rank
-    copies = _moves(sources, wanted, writers[own], pieces[own]).copies()
-    copies.flags.writeable = False
-    return copies
-
-
 def traffic(sources: Sources, replica: Sequence[Manifest]) -> Traffic:
-    """The bytes and writes of every route to a replica. Raises `PlanError` where `prove` does."""
+    """The bytes and writes of every route to a replica. Raises `PlanError` with every fault."""
     totals = {}
-    for wanted, writers, pieces in proven_pieces(sources, replica):
-        moves = _moves(sources, wanted, writers, pieces)
+    for wanted, held, boxes in proven_pieces(sources, replica):
+        pieces = Pieces.of(sources, 0, wanted, held, boxes)
+        moves = pieces.moves(sources.views, pieces.writers)
         nbytes, starts_write = _measure(moves.copies())
         values = row_products(moves.sizes)
         columns = nbytes, starts_write | changes(moves.ranks), values, values * ITEMSIZES[moves.kinds[:, 0]]
@@ -71,12 +53,6 @@ def lands_contiguously(copies: Copies) -> Mask:
     """Which copies fill one run of their destination, in order. With a strided source, they may have several dims."""
     _, contiguous = _destinations(copies)
     return contiguous
-
-
-def _moves(sources: Sources, wanted: Manifest, writers: Ints, pieces: Boxes) -> Moves:
-    src = sources.views.narrow(writers, pieces)
-    dst = Views.of(wanted, sources.width).narrow(pieces.shards, pieces)
-    return Moves.between(sources.ranks[writers], src, dst, pieces.sizes).merged()
 
 
 def _destinations(copies: Copies) -> tuple[Ints, Mask]:

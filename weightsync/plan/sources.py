@@ -82,19 +82,6 @@ class Sources:
         """Each shard's row in its rank's manifest."""
         return shards - self._rank_starts[self.ranks[shards]]
 
-    def pieces_held(self, rank: int, boxes: Boxes) -> Boxes:
-        """Those of `partition.split(boxes)` that `rank` holds, without finding the others."""
-        shards = np.arange(self._rank_starts[rank], self._rank_starts[rank + 1])
-        own = self.boxes(shards[self.usable[shards]])
-        starts, stops = self.shapes.copy(), np.zeros_like(self.shapes)
-        np.minimum.at(starts, own.cells, own.offsets)
-        np.maximum.at(stops, own.cells, own.offsets + own.sizes)
-        offsets = np.maximum(boxes.offsets, starts[boxes.cells])
-        sizes = np.minimum(boxes.offsets + boxes.sizes, stops[boxes.cells]) - offsets
-        near = Boxes(boxes.shards, boxes.cells, offsets, sizes)[(sizes > 0).all(axis=1)]
-        pieces = self.partition.split(near)
-        return pieces[self.holds(rank, pieces.cells)]
-
     def holds(self, rank: Ints | int, cells: Ints) -> Mask:
         keys = cells * self.world_size + rank
         return self._holder_keys.searchsorted(keys, "right") > self._holder_keys.searchsorted(keys)

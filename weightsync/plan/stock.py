@@ -50,7 +50,7 @@ class Stock:
         formats = dict(recipe)
         quantised = {each: Quantised.of(each, formats) for each in set(plain.manifests)}
         self._plain, self._ranks = plain, [quantised[each] for each in plain.manifests]
-        self._digest = int.from_bytes(hashlib.sha256(repr(recipe).encode()).digest()[:7]) + 1 if recipe else 0
+        self.digest = int.from_bytes(hashlib.sha256(repr(recipe).encode()).digest()[:7]) + 1 if recipe else 0
         self.sources = plain
         """What routes are planned from."""
         if recipe:
@@ -61,7 +61,7 @@ class Stock:
         own = self._ranks[rank]
         formats = np.zeros(len(own.plain), np.int64)
         formats[own.rows] = own.formats
-        return Duty(self._digest, formats, self._strips.involving(rank))
+        return Duty(self.digest, formats, self._strips.involving(rank))
 
     @cached_property
     def _strips(self) -> Strips:

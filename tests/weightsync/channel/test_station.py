@@ -32,6 +32,7 @@ from tests.channels import channel as channel
 from weightsync import plan
 from weightsync.engine import Engine, Link
 from weightsync.layout import Layout
+from weightsync.plan.parts import Part
 
 
 def resources():
@@ -117,7 +118,9 @@ def test_the_steady_state_plans_registers_and_opens_nothing(channel, transport, 
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.update([name]) or original(*args, **kwargs))
 
     spied = {
-        plan: ["Sources", "prove", "route"],
+        plan.Planner: ["plan"],
+        plan.Plan: ["brief"],
+        Part: ["routes"],
         Engine: ["register", "connect"],
         Link: ["prepare"],
         Layout: ["mirrored"],

@@ -55,10 +55,19 @@ def test_quant_is_a_flag_and_a_key(plan, tmp_path):
     assert "block FP8 and float32" in plan("job/fp8.yaml")[1]
 
 
+def test_changed_predicts_a_delta_that_is_never_larger_than_dense(plan):
+    dense, few, every = (report(plan, f"job/job.yaml {flag}") for flag in ("", "--changed 0.01", "--changed 1"))
+    assert (dense["changed"], few["changed"]) == (None, 0.01)
+    assert few["bytes_total"] == pytest.approx(dense["bytes_total"] * 0.01 * 11 / 32, rel=0.05)
+    assert few["bytes_total"] < every["bytes_total"] <= dense["bytes_total"]
+    assert report(plan, "job/job.yaml --changed 0")["bytes_total"] == 0
+    assert "with 1% of the values changed" in plan("job/job.yaml --changed 0.01")[1]
+
+
 def test_the_text_lists_few_ranks_and_summarises_many(plan):
     status, out, _ = plan("job/job.yaml --replicas 5")
     assert status == 0
-    for text in ("[red]moe.json", "trainer rank 5", "10 rollouts, most", "Busiest link", "a prediction"):
+    for text in ("[red]moe.json", "trainer rank 5", "10 rollouts, most", "relayed", "Busiest link", "a prediction"):
         assert text in out
     assert "replica 4 rank 1" not in out
 
@@ -82,6 +91,8 @@ def test_the_plot_is_written_and_json_stays_clean(plan, tmp_path, layouts):
         ("job/job.yaml --trainer tp=2,tp=4", "tp is given twice"),
         ("job/job.yaml --trainer tp=0", "trainer.tp: should be greater than 0"),
         ("job/job.yaml --trainer dtype=int4", "trainer.dtype: should be"),
+        ("job/job.yaml --changed 2", "give a fraction from 0 to 1"),
+        ("job/job.yaml --changed nan", "give a fraction from 0 to 1"),
         ("job/job.yaml --replicas 0", "rollout.replicas: should be greater than 0"),
         ("job/job.yaml --quant int4", "rollout.quant: should be"),
         ("job/job.yaml --quant fp8 --rollout tp=2", "splits an FP8 block of 128; use a tp of 1, and ep"),

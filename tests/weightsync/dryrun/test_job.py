@@ -4,8 +4,8 @@ import pytest
 
 from tests.weightsync.dryrun.tiny import DENSE, MOE
 from weightsync.config import load
-from weightsync.dryrun.forecast import HANDSHAKE_SECONDS, WRITE_SECONDS
 from weightsync.dryrun.job import forecast_job
+from weightsync.dryrun.timing import HANDSHAKE_SECONDS, WRITE_SECONDS
 from weightsync.errors import PlanError, UsageError
 from weightsync.job.config import JobConfig
 
@@ -27,19 +27,30 @@ def test_each_shipped_config_plans_its_model(name):
     gigabytes = {round(load.bytes / 1e9, 1) for load in forecast.rollouts}
     assert (forecast.parameters, len(forecast.trainers), len(forecast.rollouts), *gigabytes) == SHIPPED[name]
     assert all(load.bytes == load.weights_bytes for load in forecast.rollouts)
+    assert 1 < forecast.predicted_seconds / forecast.bound_seconds < 1.1
 
 
 def test_the_busiest_link_sets_the_bound():
-    one_sender = forecast_job(JobConfig(model=DENSE, rollout={"replicas": 3}, link_gbps=8))
-    nbytes = 2 * one_sender.parameters  # The tied embedding travels once.
-    assert (one_sender.busiest.replica, one_sender.bytes_total) == (None, 3 * nbytes)
-    assert one_sender.bound_seconds == pytest.approx(3 * nbytes / 1e9)
+    one_sender = forecast_job(JobConfig(model=DENSE, rollout={"tp": 2}, link_gbps=8))
+    assert (one_sender.busiest.replica, one_sender.delivery) == (None, "direct")
+    assert one_sender.bound_seconds == pytest.approx(one_sender.bytes_total / 1e9)
     overheads = HANDSHAKE_SECONDS + one_sender.writes * WRITE_SECONDS
-    assert one_sender.predicted_seconds == pytest.approx(one_sender.bound_seconds + overheads)
+    assert one_sender.predicted_seconds == pytest.approx(one_sender.bound_seconds + overheads, rel=0.01)
 
+    nbytes = 2 * one_sender.parameters  # The tied embedding travels once.
     one_receiver = forecast_job(JobConfig(model=DENSE, trainer={"dp": 4}, link_gbps=8))
     assert (one_receiver.busiest.replica, one_receiver.bytes_total) == ("0", nbytes)
     assert one_receiver.bound_seconds == pytest.approx(nbytes / 1e9)
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "chains"), [(1, [["0", "1", "2", "3"]]), (2, [["0", "1"], ["2", "3"]]), (4, [["0"], ["1"], ["2"], ["3"]])]
+)
+def test_replicas_relay_what_the_trainers_links_cannot_carry(fsdp, chains):
+    forecast = forecast_job(JobConfig(model=DENSE, trainer={"fsdp": fsdp}, rollout={"replicas": 4}))
+    assert (forecast.chains, forecast.delivery) == (chains, "direct" if fsdp == 4 else "relayed")
+    copy = 2 * forecast.parameters
+    assert (sum(load.bytes for load in forecast.trainers), forecast.bytes_total) == (len(chains) * copy, 4 * copy)
 
 
 def test_memory_follows_each_sides_dtype_and_counts_the_spare_buffer():

@@ -69,8 +69,8 @@ def test_each_trainer_rank_sends_the_bytes_that_were_planned(workers, store, set
             stack.enter_context(each)
         sent = workers.run(sync_from_fsdp2, dp * fsdp, settings, store, dp)
 
-    job = JobConfig(model=settings, trainer={"dp": dp, "fsdp": fsdp}, rollout={"replicas": 2, "tp": 2})
-    assert sent == [load.bytes for load in forecast_job(job).trainers]
+    job = JobConfig(model=settings, trainer={"dp": dp, "fsdp": fsdp}, rollout={"tp": 2})
+    assert sent == [2 * load.bytes for load in forecast_job(job).trainers]  # On one host, no replica relays.
 
 
 def plan(capsys, *arguments):
