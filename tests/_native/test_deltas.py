@@ -240,3 +240,10 @@ def test_misuse():
         Voucher(flat(("float32", "int32"), 100)[0], None)
     with pytest.raises(TransportError, match="MiB for the baseline"):
         Baseline(flat(BF16, 1 << 50)[0], None)
+
+
+def test_a_transposed_destination_is_patched_in_its_own_order():
+    ends = Ends([make_copy(BF16, [30, 50], [100, 2], [2, 60])], 3000, 3000)
+    ends.disturb(0.01)
+    [[patch]] = ends.sync(in_place=False)
+    assert patch[8:].startswith(box(offset=0, axes=[(1500, 2)], body=b"")[8:])

@@ -19,7 +19,7 @@ ALIGNMENT = 64
 @dataclass(frozen=True, eq=False)
 class Pieces:
     copies: records.Copies
-    """None is empty."""
+    """None is empty, and their dimensions are in the destination's order, which is fastest for the receiver."""
     edges: list[int]
     """Piece i is the copies from `edges[i]` to `edges[i + 1]`."""
     offsets: Ints
@@ -31,7 +31,12 @@ class Pieces:
         nbytes = records.nbytes(copies)
         kept = np.flatnonzero(nbytes)
         edges = kept.searchsorted(np.cumsum([0, *map(len, pieces)]))
-        return cls(copies[kept], edges.tolist(), np.r_[0, np.cumsum(-(-nbytes[kept] // ALIGNMENT) * ALIGNMENT)])
+        copies = copies[kept]
+        used = np.arange(records.MAX_DIMS) < copies["ndim"][:, None]
+        order = np.argsort(np.where(used, ~copies["dst_strides"], np.iinfo(np.int64).max), axis=1, kind="stable")
+        for name in ("shape", "src_strides", "dst_strides"):
+            copies[name] = np.take_along_axis(copies[name], order, axis=1)
+        return cls(copies, edges.tolist(), np.r_[0, np.cumsum(-(-nbytes[kept] // ALIGNMENT) * ALIGNMENT)])
 
     def __len__(self) -> int:
         return len(self.edges) - 1

@@ -21,7 +21,7 @@ typedef struct {
     const char *name;
     bool (*supported)(void);
     uint64_t (*sum)(const char *bytes, int64_t nbytes);
-    /* Lists how `now` differs from `old`, and makes them equal. */
+    /* Lists how `now` differs from `old`, and makes them equal. `changes` are the last block's until then. */
     uint64_t (*compare)(const char *now, char *old, int64_t nbytes, int width, ws_changes *changes);
     /* Streams `base` and the changes to `target`, with no fence. */
     uint64_t (*rebuild)(const char *base, char *target, int64_t nbytes, int width, const ws_changes *changes);

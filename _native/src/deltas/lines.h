@@ -40,15 +40,16 @@ TARGET static uint64_t sum(const char *bytes, int64_t nbytes) {
 
 /* The lines that differ. They are listed first, with no branch, since a branch on each would often be mispredicted. */
 typedef struct {
-    int64_t count;
+    int64_t count, fetched;
     uint64_t bytes[BLOCK_LINES + 1];
     int32_t lines[BLOCK_LINES + 1];
 } ws_marks;
 
 WS_INLINE void take_marked(const char *now, char *old, const ws_marks *marks, ws_changes *changes, int width) {
-    int64_t count = 0;
+    int64_t count = 0, fetched = marks->fetched;
     for (int64_t i = 0, marked = marks->count; i < marked; i++) {
         uint64_t words = marks->bytes[i], start = marks->lines[i] * LINE_BYTES;
+        if (fetched < BLOCK_LINES) prefetch(now, fetched), prefetch(old, fetched++);
         for (int shift = 1; shift < width; shift *= 2) words |= words >> shift;
         words &= UINT64_MAX / ((1 << width) - 1);
         do {
@@ -65,10 +66,12 @@ WS_INLINE void take_marked(const char *now, char *old, const ws_marks *marks, ws
 TARGET static uint64_t compare(const char *now, char *old, int64_t nbytes, int width, ws_changes *changes) {
     ws_sums sums = {0};
     ws_marks marks;
+    /* Memory would idle while the changes are taken, so that does the last of the fetching, by what the last block
+     * had. With 1% of bf16 changed, a scan on Ice Lake is a tenth faster for it. */
+    marks.fetched = BLOCK_LINES - smaller(2 * changes->count, BLOCK_LINES / 2);
     int64_t lines = nbytes / LINE_BYTES, count = 0;
     for (int64_t line = 0; line < lines; line++) {
-        prefetch(now, line);
-        prefetch(old, line);
+        if (line < marks.fetched) prefetch(now, line), prefetch(old, line);
         absorb(&sums, now + line * LINE_BYTES, KEYS(line));
         marks.lines[count] = line;
         marks.bytes[count] = differing(now + line * LINE_BYTES, old + line * LINE_BYTES);
