@@ -39,8 +39,8 @@ class Follower:
     """Keeps `engine`, an `sglang.Engine` or a server's URL, up to date with `channel`. Its ranks are one replica.
 
     `requests` says what a swap does to those that are running. With `keep_cache`, keys and values that older weights
-    computed stay in use. `checkpoint` is a path or hub id, by default the engine's own. `store` is "host:port". The
-    other arguments are as for `TracedReceiver`.
+    computed stay in use. `checkpoint` is a path or hub id, by default the engine's own. `store` is "host:port".
+    `api_key` is a server's admin key. The other arguments are as for `TracedReceiver`.
     """
 
     def __init__(
@@ -57,6 +57,7 @@ class Follower:
         padded: str | Iterable[str] = (),
         requests: Literal["continue", "abort"] = "continue",
         keep_cache: bool = False,
+        api_key: str | None = None,
         timeout: float = 60.0,
     ) -> None:
         if requests not in ("continue", "abort"):
@@ -66,7 +67,7 @@ class Follower:
         if not isinstance(store, str):
             raise TypeError(f'SGLang\'s processes must reach the store, so give it as "host:port", not {store!r}')
         self._timeout = arguments.silence_s(timeout)
-        self._engine = _Server(engine, self._timeout) if isinstance(engine, str) else _Engine(engine)
+        self._engine = _Server(engine, api_key, self._timeout) if isinstance(engine, str) else _Engine(engine)
         self._directory = Directory(open_store(store, self._timeout), channel)
         self._directory.roster()
         self._pause = "abort" if requests == "abort" else "in_place" if keep_cache else "retract"
@@ -181,10 +182,13 @@ class _Engine:
 
 
 class _Server:
-    def __init__(self, url: str, timeout_s: float) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise ValueError(f"a server's address has the form http://127.0.0.1:30000, not {url!r}")
         self._url, self._timeout_s = url.rstrip("/").removesuffix("/v1"), timeout_s
+        if not api_key:
+            raise ValueError("start the server with --admin-api-key, and give that key as api_key=")
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {api_key}"}
 
     def call(self, route: str, **body: Any) -> None:
         """A load takes as long as it takes, for as long as the server answers other requests."""
@@ -201,7 +205,7 @@ class _Server:
         self._ask("model_info", None, self._timeout_s)
 
     def _ask(self, route: str, body: bytes | None, timeout_s: float | None) -> None:
-        request = urllib.request.Request(f"{self._url}/{route}", body, {"Content-Type": "application/json"})
+        request = urllib.request.Request(f"{self._url}/{route}", body, self._headers)
         try:
             urllib.request.urlopen(request, timeout=timeout_s).close()
         except urllib.error.HTTPError as error:

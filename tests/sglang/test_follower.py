@@ -27,6 +27,7 @@ from weightsync.rollout.sglang import Follower  # noqa: E402
 pytestmark = pytest.mark.timeout(900)
 
 MANUAL = Path(__file__).parents[2] / "docs/sglang.md"
+KEY = "for-this-test"
 SMALL = {
     "attention_backend": "torch_native",
     "device": "cpu",
@@ -128,7 +129,7 @@ def follow_and_reload(engine, kind, folder, store, ask, reload):
     """Engines are slow to start, so here the reference is the same one, once it has read each version from disk."""
     models, answers = [make_model(kind, seed) for seed in (1, 2)], []
     trainer = copy.deepcopy(models[0])
-    with Follower(engine, store=store) as follower, ws.Sender(trainer, store=store) as sender:
+    with Follower(engine, store=store, api_key=KEY) as follower, ws.Sender(trainer, store=store) as sender:
         for model in models:
             trainer.load_state_dict(model.state_dict())
             follower.swap(sender.sync().version)
@@ -153,7 +154,7 @@ def serving(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     settings = SMALL | {"model_path": folder, "load_format": "dummy", "port": port, "skip_server_warmup": True}
-    settings["tp_size"] = 2
+    settings |= {"tp_size": 2, "admin_api_key": KEY}
     flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()]
     server = subprocess.Popen([sys.executable, "-m", "sglang.launch_server", *flags], start_new_session=True)
 
@@ -173,7 +174,9 @@ def serving(folder):
 
 
 def post(url, question):
-    request = urllib.request.Request(url, json.dumps(question).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        url, json.dumps(question).encode(), {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+    )
     with urllib.request.urlopen(request, timeout=120) as response:
         return json.load(response)
 
