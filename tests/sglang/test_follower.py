@@ -127,7 +127,7 @@ def test_an_engine_in_both_modes_after_a_refusal_and_as_in_the_manual(llama, sto
 
 def follow_and_reload(engine, kind, folder, store, ask, reload):
     """Engines are slow to start, so here the reference is the same one, once it has read each version from disk."""
-    models, answers = [make_model(kind, seed) for seed in (1, 2)], []
+    models, answers = [make_model(kind, seed, num_key_value_heads=2) for seed in (1, 2)], []
     trainer = copy.deepcopy(models[0])
     with Follower(engine, store=store, api_key=KEY) as follower, ws.Sender(trainer, store=store) as sender:
         for model in models:
@@ -184,7 +184,7 @@ def post(url, question):
 def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, sorted(os.sched_getaffinity(0))[:2])))
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # SGLang would compile its vocabulary's mask.
-    make_model("llama", 0).save_pretrained(tmp_path)
+    make_model("llama", 0, num_key_value_heads=2).save_pretrained(tmp_path)
     with serving(tmp_path) as url:
         reload = partial(post, f"{url}/update_weights_from_disk", {"model_path": str(tmp_path), "load_format": "auto"})
         follow_and_reload(url, "llama", tmp_path, store, partial(post, f"{url}/generate", QUESTION), reload)
