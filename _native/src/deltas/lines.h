@@ -17,7 +17,8 @@
 /* Fetches the `nth` line of the block after this one. Its four pages take turns: see MAX_LANES (kernels_lines.h).
  * On Ice Lake a scan is a tenth faster if they go to the first cache than if they stop at the second. */
 WS_INLINE void prefetch(const char *block, int64_t nth) {
-    __builtin_prefetch((const char *)((uintptr_t)block + WS_BLOCK_BYTES + nth % 4 * 4096 + nth / 4 * LINE_BYTES));
+    uintptr_t page = ((uintptr_t)block + WS_BLOCK_BYTES + 4095) / 4096 * 4096;
+    __builtin_prefetch((const char *)(page + nth % 4 * 4096 + nth / 4 * LINE_BYTES));
 }
 
 /* The bytes after the last whole line, and zeros. */
