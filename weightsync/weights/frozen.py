@@ -1,22 +1,14 @@
-"""Which tensors of a PEFT model need to travel only once, and whether one of them has been written after all.
-
-Writes show in torch's version counters. One through `.data`, a numpy array or a raw pointer does not, nor does one to
-the local tensor of a detached DTensor, which is how `torch.distributed.checkpoint.load` writes.
-"""
+"""Which tensors of a PEFT model need to travel only once. Their digests show if one has been written after all."""
 
 from collections.abc import Iterable
-from itertools import repeat
 from operator import attrgetter
 from typing import Self
 
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from weightsync.shard import Shard, with_scales
 from weightsync.weights import modules
 from weightsync.weights.dtensor import local_tensor
-
-_VERSION = attrgetter("_version")
 
 
 class Frozen:
@@ -25,8 +17,6 @@ class Frozen:
     def __init__(self, names: Iterable[str] = (), positions: Iterable[int] = ()) -> None:
         self.names = frozenset(names)
         self._positions = list(positions)
-        self._seen: list[list[object]] | None = None
-        self._pins: list[StorageWeakRef] = []
 
     @classmethod
     def of(cls, root: nn.Module, tensors: list[Tensor], shards: list[Shard]) -> Self:
@@ -41,7 +31,7 @@ class Frozen:
         changing = {
             _storage(tensor)
             for name, tensor in zip(modules.slots(tree), tensors, strict=True)
-            if name not in parameters or name.startswith(wrapped) or tensor.requires_grad or tensor.is_inference()
+            if name not in parameters or name.startswith(wrapped) or tensor.requires_grad
         }
         still = set(map(_storage, tensors)) - changing
         moving = {shard.name for shard in shards if any(_storage(s.tensor) not in still for s in with_scales([shard]))}
@@ -51,23 +41,6 @@ class Frozen:
     def is_trained(self, tensors: list[Tensor]) -> bool:
         """Whether any has come to require a gradient, so that `names` is out of date."""
         return any(map(attrgetter("requires_grad"), map(tensors.__getitem__, self._positions)))
-
-    def thawed(self, tensors: list[Tensor]) -> bool:
-        """Whether any may have been written since the last call, or this is the first."""
-        outer = list(map(tensors.__getitem__, self._positions))
-        local = list(map(getattr, outer, repeat("_local_tensor"), outer))
-        storages = list(map(Tensor.untyped_storage, local))
-        # A DTensor and its local tensor count their writes apart.
-        seen: list[list[object]] = [
-            list(map(_VERSION, outer)),
-            list(map(_VERSION, local)),
-            list(map(attrgetter("_cdata"), storages)),
-        ]
-        if seen == self._seen:
-            return False
-        # A weak reference lets the memory go, but keeps a later storage from taking this one's identity.
-        self._seen, self._pins = seen, list(map(StorageWeakRef, storages))
-        return True
 
 
 def _storage(tensor: Tensor) -> int:

@@ -82,12 +82,6 @@ class Watch:
         """The names in the last `shards()` that are expected not to change. Only a PEFT model has any."""
         return self._frozen.names
 
-    def thawed(self) -> bool:
-        """Whether a `frozen` tensor may have been written since the last call. After `shards()`, any may have."""
-        if not self._index or not self._frozen.names:
-            return False
-        return self.changed() or self._frozen.thawed(self._index.tensors())
-
     def tensors(self) -> list[Tensor]:
         """The current local tensors: the very objects that the weights hold, a tied one once for each name."""
         if isinstance(self._weights, nn.Module):

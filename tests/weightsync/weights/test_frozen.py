@@ -22,7 +22,6 @@ def test_only_a_peft_model_has_frozen_tensors():
     for weights in (mlp().requires_grad_(False), mlp().state_dict()):
         watch = watching(weights)
         assert not watch.frozen
-        assert not watch.thawed()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -43,35 +42,13 @@ def test_experts_are_frozen_under_their_checkpoint_names():
     assert not any("down_proj" in name for name in frozen)
 
 
-def replace_twice(weight):
-    """The second storage may get the address that the first has left."""
-    for value in (1, 2):
-        weight.data = torch.full_like(weight, value)
-
-
-WRITES = {
-    "in place": lambda model, weight: weight.add_(1),
-    "a view": lambda model, weight: weight.detach()[0].zero_(),
-    "load": lambda model, weight: model.load_state_dict(model.state_dict()),
-    "requires_grad": lambda model, weight: weight.requires_grad_(),
-    "merge": lambda model, weight: model.merge_adapter(),
-    "replaced": lambda model, weight: replace_twice(weight),
-}
-
-
-@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_a_write_is_noticed_once_and_training_is_not(write):
+def test_a_tensor_that_comes_to_be_trained_is_frozen_no_longer():
     base = mlp()
-    model = lora(base, ["1"])
-    watch = watching(model)
-    assert watch.thawed()
+    watch = watching(model := lora(base, ["1"]))
     model(torch.ones(4)).backward()
     torch.optim.AdamW(model.parameters()).step()
-    watch.refresh()
-    assert not watch.thawed()
-    write(model, base[0].weight)
-    if watch.changed():
-        watch.shards()
-    assert watch.thawed()
-    assert not watch.thawed()
-    assert ("0.weight" in watch.frozen) != base[0].weight.requires_grad
+    assert not watch.changed()
+    base[0].weight.requires_grad_()
+    assert watch.changed()
+    watch.shards()
+    assert "0.weight" not in watch.frozen

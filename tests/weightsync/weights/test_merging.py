@@ -340,24 +340,3 @@ def test_ranks_merge_their_own_boxes(workers, build, layout, tmp_path):
     held = {name: sum(s.tensor.numel() for s in found if s.name == name) // t.numel() for name, t in expected.items()}
     assert min(held.values()) >= 1
     assert_holds(found, expected, held)
-
-
-def write_frozen_dtensors():
-    model = fully_shard(network(), mesh=mesh_of(fsdp=2))
-    weight = model.get_base_model().norm.weight
-    watch = Watch(model, merging=True)
-    listed(watch)
-    writes = {
-        "first": lambda: None,
-        "step": lambda: step(model),
-        "wrapper": lambda: weight.mul_(2),
-        "local": lambda: weight.to_local().mul_(2),
-        "load": lambda: model.load_state_dict(model.state_dict()),
-        "declared": lambda: torch.autograd.graph.increment_version(weight),
-        "last": lambda: None,
-    }
-    return [name for name, write in writes.items() if (write(), watch.thawed())[1]]
-
-
-def test_writes_to_frozen_dtensors_are_noticed(workers):
-    assert workers.run(write_frozen_dtensors, 2) == [["first", "wrapper", "local", "load", "declared"]] * 2
