@@ -1,48 +1,28 @@
-"""Two hosts as network namespaces, joined by veth pairs: one for the store, and four rails on subnets of their own.
+"""Two hosts as network namespaces, joined by veth pairs: one for the store, and four rails on subnets of their own."""
 
-A network namespace belongs to a thread. So each host is a thread of this process, and what it starts is on that host.
-Neither has a route to anywhere else, and both vanish with their last thread.
-"""
-
-import ctypes
 import os
 import shutil
-import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from weightsync.bench import hosts
+from weightsync.bench.errors import BenchError
+
 RAILS = ("rail0", "rail1", "rail2", "rail3")
 
-_CLONE_NEWNET = 0x40000000
-_TIMEOUT_S = 60.0
-_libc = ctypes.CDLL(None, use_errno=True)
 
-
-class Host:
+class Host(hosts.Host):
     def __init__(self, number):
         self.rails = RAILS
-        self._number = number
-        self._thread = ThreadPoolExecutor(1, f"host-{number}")
-        if self.call(lambda: _libc.unshare(_CLONE_NEWNET)):
-            self.close()
+        try:
+            super().__init__(number)
+        except BenchError:
             _unavailable("making a network namespace takes root, or `scripts/isolate`")
-        self.thread_id = self.call(threading.get_native_id)
-        self.namespace = f"/proc/{os.getpid()}/task/{self.thread_id}/ns/net"
-
-    def call(self, function, *args, **kwargs):
-        return self._thread.submit(function, *args, **kwargs).result(_TIMEOUT_S)
-
-    def run(self, program, script):
-        """Feeds lines to `ip` or `nft`."""
-        command = [program, "-batch" if program == "ip" else "--file", "-"]
-        self.call(subprocess.run, command, input=script, text=True, check=True)
 
     def address(self, interface):
-        return f"10.78.{('store', *RAILS).index(interface)}.{self._number}"
+        return f"10.78.{('store', *RAILS).index(interface)}.{self.number}"
 
     def received(self):
         """The bytes that each rail has taken in, also those that the firewall then dropped."""
@@ -73,15 +53,6 @@ class Host:
     def repair(self):
         self.run("nft", "flush chain inet faults input")
         self.run("ip", "".join(f"link set {rail} up\n" for rail in RAILS))
-
-    def close(self):
-        self._thread.shutdown(wait=False)
-
-
-def enter(namespace):
-    """Moves the calling thread, and those that it starts later, to a host."""
-    with Path(namespace).open() as file:
-        assert not _libc.setns(file.fileno(), _CLONE_NEWNET), os.strerror(ctypes.get_errno())
 
 
 @contextmanager

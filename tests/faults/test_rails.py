@@ -9,8 +9,9 @@ from tests.faults.players import eventually
 from tests.faults.roles import COLUMNS, ROWS
 from tests.faults.stage import SHORT_TIMEOUT_S, Stage, serves
 from tests.transports import require
-from tests.veth import RAILS, enter, two_hosts
+from tests.veth import RAILS, two_hosts
 from weightsync import WeightSyncError, cli
+from weightsync.bench.hosts import enter
 
 MODEL_BYTES = 2 * ROWS * COLUMNS * 4
 

@@ -1,52 +1,55 @@
-"""Two trainer processes and two rollout processes, which all do what they are told at once."""
+"""Trainer and rollout processes, which all do what they are told at once."""
 
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
-from typing import Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Concatenate, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 import torch
 
 from weightsync.bench.errors import BenchError
-from weightsync.bench.rank import Rank
-from weightsync.bench.workload import RANKS, Side
+from weightsync.bench.workload import Side
 from weightsync.errors import SyncTimeout
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 TIMEOUT_S = 300.0
-_SIDES: tuple[Side, ...] = ("trainer", "rollout")
 _ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "WEIGHTSYNC_HOST": "127.0.0.1"}
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Rank = TypeVar("Rank", bound=Closable)
 
 
 class Member(NamedTuple):
     side: Side
     rank: int
+    replica: int = 0
 
     def __str__(self) -> str:
-        return f"{self.side} {self.rank}"
+        return f"{self.side} {self.rank}" + (f" of replica {self.replica}" if self.replica else "")
 
 
-class Crew:
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="weightsync-bench-")
-        store_path = f"{self._folder.name}/store"
+class Crew(Generic[Rank]):
+    def __init__(self, makers: Mapping[Member, Callable[[], Rank]]) -> None:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])  # So torch is imported once, and not by every process.
         environment = {**os.environ, **_ENVIRONMENT}
         self._pipes: dict[Connection, Member] = {}
         self._processes = []
-        for member in (Member(side, rank) for side in _SIDES for rank in range(RANKS)):
+        for member, make in makers.items():
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, member, store_path, environment), daemon=True)
+            process = context.Process(target=_serve, args=(theirs, make, environment), daemon=True)
             process.start()
             theirs.close()
             self._pipes[ours] = member
@@ -79,23 +82,26 @@ class Crew:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         try:
             if error is None:
-                self.call(Rank.close)
+                self.call(_close)
         finally:
             for process in self._processes:
                 process.kill()
             for process, pipe in zip(self._processes, self._pipes, strict=True):
                 process.join()
                 pipe.close()
-            self._folder.cleanup()
 
 
-def _serve(pipe: Connection, member: Member, store_path: str, environment: dict[str, str]) -> None:
+def _close(rank: Closable) -> None:
+    rank.close()
+
+
+def _serve(pipe: Connection, make: Callable[[], Closable], environment: dict[str, str]) -> None:
     os.environ.update(environment)
     os.dup2(2, 1)  # Libraries log to stdout, which is for the report.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    torch.set_num_threads(1)  # Four ranks are parallel enough, and OpenMP's idle threads spin.
-    rank = Rank(member.side, member.rank, store_path)
+    torch.set_num_threads(1)  # The ranks are parallel enough, and OpenMP's idle threads spin.
+    rank = make()
     with suppress(EOFError):
         while True:
             method, args, kwargs = pipe.recv()

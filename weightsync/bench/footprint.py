@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from weightsync.bench.crew import Crew, Member
+from weightsync.bench.crew import Member
 from weightsync.bench.rank import Rank, Trial
-from weightsync.bench.timing import WARM_UPS, play_round
+from weightsync.bench.timing import WARM_UPS, play_round, two_by_two
 from weightsync.bench.usage import Memory
 from weightsync.bench.workload import RANKS, Side
 
@@ -23,7 +23,7 @@ class Footprint:
 
 def measure(trial: Trial) -> Footprint:
     """In fresh processes, where no other method's threads or buffers are counted."""
-    with Crew() as crew:
+    with two_by_two() as crew:
         crew.call(Rank.allocate, trial.workload)
         before = _bytes_by_side(crew.call(Rank.memory))
         crew.call(Rank.open, trial)

@@ -28,11 +28,12 @@ class Weight:
     shape: tuple[int, ...]
     tp_dim: int | None
     """The dimension that the rollouts split. With None, each holds the whole tensor."""
+    ranks: int = RANKS
 
     def box(self, side: Side, rank: int) -> tuple[slice, ...]:
         split = 0 if side == "trainer" else self.tp_dim
         return tuple(
-            slice(size * rank // RANKS, size * (rank + 1) // RANKS) if dim == split else slice(0, size)
+            slice(size * rank // self.ranks, size * (rank + 1) // self.ranks) if dim == split else slice(0, size)
             for dim, size in enumerate(self.shape)
         )
 
@@ -53,6 +54,10 @@ class Workload:
     @property
     def nbytes(self) -> int:
         return DTYPE.itemsize * sum(math.prod(weight.shape) for weight in self.weights)
+
+    @property
+    def ranks(self) -> int:
+        return self.weights[0].ranks
 
     def allocate(self, side: Side, rank: int) -> Tensors:
         """A storage for each tensor, as in a model, with every page faulted in."""

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -39,9 +40,34 @@ def sync(
     device: Annotated[
         str | None, typer.Option(help="cuda or cpu: keep all weights there, and time only shm beside one plain copy.")
     ] = None,
+    changed: Annotated[
+        str | None, typer.Option(help="Time deltas beside dense, with these fractions changed, like 0.01,1.")
+    ] = None,
+    link_gbps: Annotated[
+        float | None, typer.Option(min=0.001, max=1000, help="Put each host on a link of this speed.")
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, max=64, help="Time this many beside one.")] = 1,
+    plot: Annotated[Path | None, typer.Option(help="Draw those cases into this .png, .svg or .pdf file.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Time only the fixed cost, with this many ranks on each side.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time a sync from two trainer ranks to one TP 2 replica by every method, and check each result bit for bit."""
+    """Time a sync from two trainer ranks to one TP 2 replica by every method, and check each result bit for bit.
+
+    With --changed, --link-gbps or --replicas, time weightsync over tcp against itself instead.
+    """
+    is_fleet = (changed, link_gbps, replicas, plot) != (None, None, 1, None)
+    if sum((is_fleet, ranks is not None, (methods, parts, device) != ("all", "all", None))) > 1:
+        raise UsageError(
+            "these are three benchmarks, so give options of only one: --methods, --parts and --device; "
+            "--changed, --link-gbps, --replicas and --plot; or --ranks"
+        )
+    if is_fleet:
+        return _fleet(size_mib << 20, rounds, _fractions(changed), replicas, link_gbps, plot, as_json)
+    if ranks:
+        return _fixed_cost(ranks, as_json)
+
     from weightsync.bench.methods import METHODS
 
     names, chosen = _choose("--methods", methods, METHODS), _choose("--parts", parts, _PARTS)
@@ -59,6 +85,56 @@ def sync(
         print_json(report.as_json())
     else:
         _print_sync(report)
+    return None
+
+
+def _fleet(
+    nbytes: int, rounds: int, changed: list[float], replicas: int, gbps: float | None, plot: Path | None, as_json: bool
+) -> None:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch would warn of each address that has no name.
+    if plot:
+        from weightsync.bench.fleet.plot import draw
+        from weightsync.dryrun.plot import check_path
+
+        check_path(plot)
+    from weightsync.bench.fleet.run import compare
+
+    report = compare(nbytes, changed, replicas, gbps, rounds, console(stderr=True).print)
+    if as_json:
+        print_json(report.as_json())
+    else:
+        rows = [
+            [str(case), f"{1e3 * each.seconds:,.1f}", format_bytes(each.nbytes), f"{1e3 * each.pause_seconds:,.1f}"]
+            for case, each in report.results.items()
+        ]
+        table = [["Case", "median ms", "trainers sent", "pause ms"], *rows]
+        _print(f"{report.title}, checked bit for bit", [table], report.targets, {})
+    if plot:
+        draw(report).savefig(plot, dpi=150, metadata={"Date": None} if plot.suffix == ".svg" else None)
+
+
+def _fixed_cost(ranks: int, as_json: bool) -> None:
+    from weightsync.bench.fleet.run import fixed_cost
+    from weightsync.bench.target import Target
+
+    median_s, p99_s = fixed_cost(ranks)
+    targets = [Target("a sync's fixed cost, ms", 1e3 * median_s, "at most", 2)] if ranks == 2 else []
+    if as_json:
+        print_json({"ranks": ranks, "median_seconds": median_s, "p99_seconds": p99_s})
+    else:
+        table = [
+            ["Ranks", "median ms", "p99 ms"],
+            [f"{ranks} to {ranks}", f"{1e3 * median_s:.2f}", f"{1e3 * p99_s:.2f}"],
+        ]
+        _print("sync() on small tensors, back to back, with a TCPStore", [table], targets, {})
+
+
+def _fractions(text: str | None) -> list[float]:
+    with suppress(ValueError):
+        fractions = sorted(set(map(float, text.split(",")))) if text is not None else []
+        if all(0 < fraction <= 1 for fraction in fractions):
+            return fractions
+    raise UsageError(f"--changed: cannot read {text!r}; give fractions above 0 and up to 1, like 0.01,1")
 
 
 @bench.command()

@@ -8,12 +8,11 @@ import sys
 import pytest
 import torch
 
-from weightsync.bench.crew import Crew
 from weightsync.bench.errors import BenchError
 from weightsync.bench.methods import METHODS, ON_A_DEVICE, why_missing
 from weightsync.bench.rank import Rank, Trial
 from weightsync.bench.targets import judge
-from weightsync.bench.timing import Timing, play_round
+from weightsync.bench.timing import Timing, play_round, two_by_two
 from weightsync.bench.workload import llama
 from weightsync.cli import main
 
@@ -85,7 +84,7 @@ def skip_the_transfer(rank):
 @pytest.mark.parametrize("method", [METHODS["sockets"], ON_A_DEVICE["copy"]], ids=lambda method: method.module)
 def test_a_method_that_moves_nothing_fails(method):
     trial = Trial("trial", method, llama(1 << 20))
-    with Crew() as crew:
+    with two_by_two() as crew:
         crew.call(Rank.allocate, trial.workload)
         crew.call(Rank.open, trial)
         play_round(crew, trial)

@@ -2,7 +2,7 @@
 
 import weightsync as ws
 from weightsync.bench.end import End, Seat
-from weightsync.bench.workload import RANKS, Tensors
+from weightsync.bench.workload import RANKS, Side, Tensors, Workload
 
 
 class Trainer(End):
@@ -11,7 +11,7 @@ class Trainer(End):
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self.sender = ws.Sender(
-            _shards(seat, self.tensors),
+            shards_of(seat.workload, self.tensors, seat.side, seat.rank),
             rank=seat.rank,
             world_size=RANKS,
             store=seat.store,
@@ -32,7 +32,7 @@ class Rollout(End):
         super().__init__(seat)
         self.tensors = seat.workload.allocate("rollout", seat.rank)  # Its own, since a flip takes the storages over.
         self.receiver = ws.Receiver(
-            _shards(seat, self.tensors),
+            shards_of(seat.workload, self.tensors, seat.side, seat.rank),
             replica="replica",
             rank=seat.rank,
             world_size=RANKS,
@@ -48,8 +48,8 @@ class Rollout(End):
         self.receiver.close()
 
 
-def _shards(seat: Seat, tensors: Tensors) -> list[ws.Shard]:
+def shards_of(workload: Workload, tensors: Tensors, side: Side, rank: int) -> list[ws.Shard]:
     return [
-        ws.Shard(weight.name, tensors[weight.name], weight.shape, [c.start for c in weight.box(seat.side, seat.rank)])
-        for weight in seat.workload.weights
+        ws.Shard(weight.name, tensors[weight.name], weight.shape, [cut.start for cut in weight.box(side, rank)])
+        for weight in workload.weights
     ]
