@@ -38,9 +38,14 @@ _TOO_LATE = "it joined after sync_async() had let go of the weights, and gets th
 class Tally:
     """What this rank has done in one sync."""
 
-    nbytes: int = 0
+    sent: list[Plain | Stream] = field(default_factory=list)
     began_at: float | None = None
     ended_at: float | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """Not counted on completion, which a replica's acknowledgement may overtake."""
+        return sum(each.nbytes for each in self.sent)
 
 
 class Survey(NamedTuple):
@@ -248,20 +253,21 @@ class Routes:
         self._tally.began_at = self._tally.began_at or time.monotonic()
         tally, left = self._tally, len(routes)
 
-        def written(sent: Plain | Stream, future: Future[None]) -> None:
+        def written(future: Future[None]) -> None:
             nonlocal left
             left -= 1
-            tally.nbytes += sent.nbytes
             if future.exception() or not left:
                 finish(future.exception())
 
         for rank, route in zip(replica.routes, routes, strict=True):
             if isinstance(route, Plain):
-                self._station.when_done(route.send(chain[0].version), partial(written, route))
+                tally.sent.append(route)
+                self._station.when_done(route.send(chain[0].version), written)
             else:
                 targets = [each.targets[rank] for each in chain] if len(chain) > 1 else []
                 stream = Stream(route, self._rank, chain[0], targets, shift)
-                self._station.when_done(stream.sent, partial(written, stream))
+                tally.sent.append(stream)
+                self._station.when_done(stream.sent, written)
         if not routes:
             finish(None)
 

@@ -152,13 +152,16 @@ class Witness:
     def _plan(self, replica: _Replica, survey: Survey) -> None:
         """On the planner's thread."""
         part, placement, peers = survey
-        ranks = list(zip(peers, starmap(self._share, part.readings(placement.manifest)), strict=True))
+        holdings = starmap(partial(self._share, placement.manifest), part.readings(placement.manifest))
+        ranks = list(zip(peers, holdings, strict=True))
         with self._station.lock:
             replica.ranks, replica.planned_for = ranks, placement.manifest
 
-    def _share(self, pieces: Boxes, reading: Copies) -> _Holding:
+    def _share(self, held: Manifest, pieces: Boxes, reading: Copies) -> _Holding:
         """By content, since the manifests of like replicas differ in their addresses."""
         content = b"".join(array.tobytes() for array in (pieces.shards, pieces.offsets, pieces.sizes, reading))
+        # FP8 in two formats may have the same addresses, and holdings of nothing differ only in their width.
+        content += f"{held.digest} {pieces.offsets.shape}".encode()
         return self._holdings.setdefault(hashlib.sha256(content).digest(), _Holding(pieces, reading))
 
     def _digest(self, replica: _Replica, this: _Testimony, survey: Survey) -> list[list[bytes]]:

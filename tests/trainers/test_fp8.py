@@ -69,7 +69,7 @@ def random_replica(rng, shapes, dtype):
     return [rank for rank in ranks if any(each.tensor.numel() for each in rank)]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("WEIGHTSYNC_TEST_FP8_SEEDS", 16))))
+@pytest.mark.parametrize("seed", sorted({227, *range(int(os.environ.get("WEIGHTSYNC_TEST_FP8_SEEDS", 16)))}))
 def test_any_cuts_give_the_bits_of_the_whole_tensor(channel, seed):
     rng = random.Random(seed)
     outers = {"w": (), "v": (), "experts": (3,), "grouped": (2, 2)}
@@ -136,7 +136,7 @@ def test_a_format_is_made_once_for_all_its_replicas_beside_those_that_want_anoth
     calls, quantise = [], Job.quantise
     monkeypatch.setattr(Job, "quantise", lambda job, maxima: calls.append(quantise(job, maxima)))
     source, replicas = by_rows(2), [whole((8, 8)), whole((8, 8)), whole((8, 8), pow2=True), whole()]
-    trainers, receivers = channel.trainers(source), []
+    trainers, receivers = channel.trainers(source, verify=True), []
     for count, formats in enumerate((1, 1, 2, 2), 1):  # They join one by one.
         receivers.append(channel.receiver(replicas[count - 1]))
         eventually(lambda: len(trainers.sync()[0].delivered) == len(receivers))
