@@ -1,3 +1,7 @@
+def memfd(name: str) -> int:
+    """An empty file in memory, which can be sealed, and is closed on exec."""
+
+def forbid_shrinking(fd: int) -> None: ...
 def prefer_huge_pages(fd: int, nbytes: int) -> None:
     """Fills an empty memfd with zeroed huge pages, as far as the kernel has them. That takes Linux 6.1."""
 

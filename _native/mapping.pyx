@@ -27,6 +27,20 @@ cdef extern from "<sys/mman.h>" nogil:
     int munmap(void *address, size_t nbytes)
 
 
+# Builds of Python for old C libraries, such as conda's, lack these in `os` and `fcntl`.
+cdef extern from * nogil:
+    """
+    #include <fcntl.h>
+    #include <linux/memfd.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    static int new_memfd(const char *name) { return syscall(SYS_memfd_create, name, MFD_CLOEXEC | MFD_ALLOW_SEALING); }
+    static int add_shrink_seal(int fd) { return fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK); }
+    """
+    int new_memfd(const char *name)
+    int add_shrink_seal(int fd)
+
+
 # The kernel moves whole page tables, not single pages, between ranges that are aligned to this.
 cdef size_t TABLE_BYTES = 2 << 20
 
@@ -38,6 +52,16 @@ cdef int fail() except -1:
 cdef bint move(char *source, char *target, size_t nbytes) noexcept nogil:
     # DONTUNMAP leaves no hole at `source` for another thread's mmap to land in.
     return mremap(source, nbytes, nbytes, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, target) != MAP_FAILED
+
+
+def memfd(str name):
+    cdef int fd = new_memfd(name.encode())
+    return fd if fd >= 0 else fail()
+
+
+def forbid_shrinking(int fd):
+    if add_shrink_seal(fd):
+        fail()
 
 
 def prefer_huge_pages(int fd, size_t nbytes):

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from importlib import import_module
 from typing import IO, Any, NamedTuple
 
+from weightsync._native.mapping import memfd
 from weightsync.errors import WeightSyncError
 
 _AT_ONCE = 4
@@ -47,7 +48,7 @@ class _Child:
     def __init__(self, stack: ExitStack, call: Call, timeout_s: float) -> None:
         self._timeout_s, self._deadline = timeout_s, time.monotonic() + timeout_s
         # Unlike a pipe, a file in memory never fills up. Unlike a temporary file, it needs no writable folder.
-        self._answer, self._noise = (stack.enter_context(os.fdopen(os.memfd_create("doctor"), "rb")) for _ in range(2))
+        self._answer, self._noise = (stack.enter_context(os.fdopen(memfd("doctor"), "rb")) for _ in range(2))
         # -P keeps the working directory off the path, where a folder could shadow the package.
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", json.dumps([*call, timeout_s])]
         self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=self._answer, stderr=self._noise)

@@ -1,6 +1,5 @@
 """The kinds of memory that a region can be."""
 
-import fcntl
 import os
 import weakref
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from weightsync._native.mapping import Mapping, prefer_huge_pages
+from weightsync._native.mapping import Mapping, forbid_shrinking, memfd, prefer_huge_pages
 from weightsync.engine import gpus
 from weightsync.engine.limits import available_memory, explain
 from weightsync.errors import TransportError
@@ -35,12 +34,12 @@ class SharedMemory:
             available_bytes, limit = available_memory()
             if nbytes > available_bytes:
                 raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
-            self.fd = os.memfd_create("weightsync", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            self.fd = memfd("weightsync")
             weakref.finalize(self, os.close, self.fd).atexit = False
             prefer_huge_pages(self.fd, nbytes)
             # Allocated now and never shrunk, so that no later store can end in SIGBUS.
             os.posix_fallocate(self.fd, 0, nbytes)
-            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            forbid_shrinking(self.fd)
         except OSError as error:
             raise _shortage(nbytes, explain(error.errno or 0)) from None
         self.mapping = self.map()
