@@ -97,6 +97,10 @@ class Routes:
         self._briefing.briefer = briefer
         self.workers.append(briefer.worker)
 
+    def close(self) -> None:
+        """After the station. Frees the baselines and the quantised copies."""
+        self._replicas, self._shift, self._tally = {}, None, Tally()
+
     def shift(self, placement: Placement) -> Shift:
         return Shift(self._reader, placement)
 

@@ -139,18 +139,21 @@ class Sender:
                 self._rank.failure = Failure("ChannelClosed", "its Sender has been closed")
                 if self._lead and not self._lead.failure:
                     self._lead.failure = Failure("ChannelClosed", "the trainer has finished and closed the channel")
-            self._stop()
-            self._source.close()
+            self._release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if error_type:
-            self._stop()  # A trainer that failed has not finished: the replicas wait for its successor.
-            self._source.close()
+            self._release()  # A trainer that failed has not finished: the replicas wait for its successor.
         else:
             self.close()
+
+    def _release(self) -> None:
+        self._stop()
+        self._routes.close()
+        self._source.close()
 
     def _settle(self) -> None:
         if self._skipping:

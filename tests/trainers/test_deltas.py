@@ -46,6 +46,8 @@ def test_like_replicas_share_one_baseline_in_the_dtype_of_the_wire(channel):
     receivers = [channel.receiver(rollout()) for _ in range(3)]
     assert len(deliver(sender, *receivers).delivered) == 3
     assert nbytes(start()) <= sum(each.nbytes for each in baselines() if each not in before) < 1.01 * nbytes(start())
+    sender.close()
+    assert all(each in before for each in baselines())
 
 
 def test_weights_that_have_all_changed_go_dense(channel):

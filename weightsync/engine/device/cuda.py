@@ -61,10 +61,7 @@ class CudaDevice:
         self._context = _call(driver.cuDevicePrimaryCtxRetain, self._device)  # The one that torch uses.
         self.pci_address: str = _call(driver.cuDeviceGetPCIBusId, 32, self._device).partition(b"\0")[0].decode()
         self._hook: Hook | None = None
-        with self._current():
-            adopt: Callable[[int, torch.device], torch.cuda.Stream] = torch.cuda.ExternalStream
-            self.stream = cast(Stream, adopt(self._new_stream(), self._torch))
-            self._uploads = adopt(self._new_stream(), self._torch)
+        self.stream, self._uploads = self.new_stream(), cast(torch.cuda.Stream, self.new_stream())
 
     @property
     def hook(self) -> int:
@@ -97,16 +94,25 @@ class CudaDevice:
     def launch(
         self, stream: Stream, words: torch.Tensor, tiles: int, arguments: Sequence[int], constants: Mapping[str, int]
     ) -> None:
-        # Triton launches on torch's current device and stream.
-        with self._current(), torch.cuda.stream(on := cast(torch.cuda.Stream, stream)):
+        self.run(stream, kernel.move[(tiles,)], words, *arguments, **constants, **table.OPTIONS)
+        words.record_stream(cast(torch.cuda.Stream, stream))
+
+    def run(self, stream: Stream, launcher: Callable[..., object], *arguments: object, **settings: object) -> None:
+        """Launches any Triton kernel, which goes to torch's current device and stream."""
+        with self._current(), torch.cuda.stream(cast(torch.cuda.Stream, stream)):
             try:
-                kernel.move[(tiles,)](words, *arguments, **constants, **table.OPTIONS)
+                launcher(*arguments, **settings)
             except Exception as error:  # Triton's first launch runs compilers, which fail in many ways.
                 raise TransportError(
                     f"Triton cannot run a kernel on {self._torch} ({type(error).__name__}: {error}); "
                     "it needs a C compiler, Python's headers and a TRITON_CACHE_DIR that it can write"
                 ) from error
-            words.record_stream(on)
+
+    def new_stream(self) -> Stream:
+        """One that waits for no other, and lasts as long as the process."""
+        adopt: Callable[[int, torch.device], torch.cuda.Stream] = torch.cuda.ExternalStream
+        with self._current():
+            return cast(Stream, adopt(self._new_stream(), self._torch))
 
     # ---- Memory ----
 
