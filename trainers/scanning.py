@@ -81,7 +81,8 @@ class Scan:
     def _begin(self, shift: Shift) -> _Pass:
         this = self._pass = _Pass(shift, self._holds)
         self._holds = 0
-        shift.at_end(lambda: (this.found.clear(), this.listeners.clear()))
+        shift.at_end(this.found.clear)
+        shift.at_end(this.listeners.clear)
         return this
 
     def _step(self, reader: Scanner | Voucher, this: _Pass) -> None:
