@@ -55,7 +55,7 @@ class Troupe:
             while not self._is_dismissed:
                 self._act()
         except WorkerLost as error:
-            if not _was_killed(error):
+            if not was_killed(error):
                 raise
         except WeightSyncError:
             pass  # Only from a constructor, which a frozen sibling or a dead store can fail.
@@ -72,13 +72,13 @@ class Troupe:
         return agreed(futures)
 
 
-def _was_killed(error):
+def was_killed(error):
     """As opposed to a hang, or to a crash that nobody asked for."""
     return isinstance(error, WorkerLost) and str(error).endswith(f"exit code {-signal.SIGKILL}")
 
 
 def _harmlessness(error):
-    return isinstance(error, WeightSyncError), _was_killed(error), not isinstance(error, Superseded)
+    return isinstance(error, WeightSyncError), was_killed(error), not isinstance(error, Superseded)
 
 
 class Trainers(Troupe):
