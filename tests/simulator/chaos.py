@@ -21,7 +21,9 @@ def simulate(seed, trace=None):
 class Chaos:
     def __init__(self, world):
         self.world, self.clock, self.random = world, world.clock, world.clock.random
-        self._names = "abc"[: self.random.choice([1, 1, 2, 2, 3])]
+        self._names = "abcde"[: self.random.choice([1, 1, 2, 2, 3, 3, 4, 5])]
+        # With many replicas, most are alike and on other hosts, so that they form chains.
+        self._alike = self._any_layout() if len(self._names) > 2 or self.clock.chance(0.3) else None
         self._remedies = []
         for name in self._names:
             self._start_replica(name)
@@ -43,6 +45,8 @@ class Chaos:
             if self.clock.chance(0.3):  # Syncs are short, and they are where faults hurt.
                 world.run(1, until=lambda: any(rank.source for rank in world.groups[-1].ranks))
                 world.run(self.clock.spread(1e-3, 6e-2))
+            elif self._alike and self.clock.chance(0.4):
+                world.run(1.5, until=self._relays)
             elif self.clock.chance(0.5):
                 self._await_a_write()
             choice(faults)(self)
@@ -91,15 +95,22 @@ class Chaos:
             min_replicas=self.random.choice([0, 1, 1, len(self._names)]),
             timeout_s=TIMEOUT_S,
             pause_s=self.random.choice([0.15, 0.5, 1.0]),
+            delta=self.clock.chance(0.6),
+            dense_share=self.random.choice([0, 0.3]),
+            chains=self.random.choice([1, 1, 2]),
         )
 
+    def _any_layout(self):
+        return {"size": self.random.randint(1, 3), "striped": self.clock.chance(0.6)}
+
     def _start_replica(self, name):
+        is_alike = self._alike and self.clock.chance(0.85)
         return self.world.add_replica(
             name,
-            size=self.random.randint(1, 3),
-            inplace=self.clock.chance(0.35),
-            shm=self.clock.chance(0.6),
-            striped=self.clock.chance(0.6),
+            **(self._alike if is_alike else self._any_layout()),
+            mode="inplace" if not is_alike and self.clock.chance(0.4) else self.random.choice(["flip", "copy"]),
+            shm=not is_alike and self.clock.chance(0.6),
+            host=self.random.choice("vwxyz"),
             timeout_s=self.random.choice([TIMEOUT_S, TIMEOUT_S, 1.5 * TIMEOUT_S]),
             pause_s=self.random.choice([0.03, 0.2, 0.7]),
             whimsical=self.clock.chance(0.7),
@@ -146,6 +157,17 @@ class Chaos:
         self.clock.log("network", f"carries no data from {writer} to {targets}")
         self._for_a_while("data flows", self.world.network.cut([writer], targets, data_only=True))
 
+    def cut_relay(self):
+        relay = self.random.choice(self._relays() or self.random.choice(self.world.replicas).ranks)
+        others = [rank for each in self.world.replicas for rank in each.ranks]
+        self.clock.log("network", f"carries no data from {relay}")
+        self._for_a_while("data flows", self.world.network.cut([relay], others, data_only=True))
+
+    def damage(self):
+        for rank in self.random.choice(self.world.replicas).ranks[self.random.choice([0, -1]) :]:
+            rank.log("is damaged")
+            rank.memory.damage()
+
     def restart_trainers(self):
         self._maybe_kill(self.world.groups[-1])
         self._start_trainers()
@@ -170,6 +192,10 @@ class Chaos:
     def _await_a_write(self):
         self.world.run(1.5, until=lambda: any(rank.writer.is_writing for rank in self.world.groups[-1].ranks))
 
+    def _relays(self):
+        ranks = (rank for each in self.world.replicas for rank in each.ranks)
+        return [rank for rank in ranks if rank.memory.streams.is_forwarding and rank.is_alive]
+
     def _maybe_kill(self, group):
         """A supervisor may also take for dead what is only slow."""
         if self.clock.chance(0.5):
@@ -181,7 +207,9 @@ class Chaos:
         return [each for each in self.world.network.processes.values() if each.is_alive]
 
     def _victim(self, what):
-        victim = self.random.choice(self._living() or self.world.groups[0].ranks)
+        victim = self.random.choice(
+            (self.clock.chance(0.5) and self._relays()) or self._living() or self.world.groups[0].ranks
+        )
         victim.log(what)
         return victim
 
@@ -213,6 +241,9 @@ FAULTS = (
     Chaos.partition,
     Chaos.partition,
     Chaos.cut_data_path,
+    Chaos.cut_relay,
+    Chaos.damage,
+    Chaos.damage,
     Chaos.restart_trainers,
     Chaos.replace_frozen_trainers,
     Chaos.restart_replica,

@@ -1,33 +1,38 @@
-"""A rollout rank's memory. Each cell holds the `Content` that it was last written with."""
+"""A rollout rank's memory."""
 
 from collections import Counter
-from typing import NamedTuple
 
+from tests.simulator.cells import CELLS, INITIAL
+from tests.simulator.streams import Streams
 from weightsync.protocol.messages import immediate
 
-CELLS = 3
 
+class Buffer:
+    def __init__(self, content=None):
+        self.cells = [content] * CELLS
+        self.damaged = set()
+        """Cells that the caller has changed. That is its right, so only a patch can tell."""
+        self.version = 0
+        """The one that has last landed in it, unless it has been opened since."""
 
-class Content(NamedTuple):
-    """The weights of one trainer group at one of its calls of `sync()`."""
-
-    group: str
-    round: int
-
-
-INITIAL = Content("initial", 0)
+    def put(self, cell, content):
+        self.cells[cell] = content
+        self.damaged.discard(cell)
 
 
 class Region:
-    def __init__(self, owner, cells):
-        self.owner, self.cells, self.is_open = owner, cells, True
+    def __init__(self, owner, buffer):
+        self.owner, self.buffer, self.is_open = owner, buffer, True
         self.descriptor = owner.world.network.descriptor(owner.name)
         owner.world.regions[self.descriptor.key] = self
+
+    def __repr__(self):
+        return f"{self.owner}#{self.descriptor.key}"
 
     def store(self, cell, content, *, mapped):
         """A writer that has mapped the memory keeps its mapping when the region is closed."""
         if self.is_open or mapped:
-            self.cells[cell] = content
+            self.buffer.put(cell, content)
             self.owner.log(f"cell {cell} of region #{self.descriptor.key} = {content}")
             self.owner.check_weights()
 
@@ -39,47 +44,87 @@ class Region:
 class Memory:
     """The protocol's `Spare`, as `Landing` and `Buffers` are."""
 
-    is_in_use, moved, fits = False, 0, True
+    is_in_use = False
 
-    def __init__(self, owner, *, inplace):
-        self._owner, self._inplace = owner, inplace
-        self._live = Region(owner, [INITIAL] * CELLS)
-        self._spare = self._live if inplace else Region(owner, [None] * CELLS)
+    def __init__(self, owner, mode):
+        self._owner, self._mode = owner, mode
+        self._live = Region(owner, Buffer(INITIAL))
+        self._spare = self._live if mode == "inplace" else Region(owner, Buffer())
         self._arrived = Counter()
         self._expected = {}
+        self.streams = Streams(owner)
         self.held = set()
         """Each version whose count was full, with what the spare then held."""
 
     @property
     def weights(self):
-        return self._live.cells
+        return self._live.buffer.cells
+
+    @property
+    def moved(self):
+        return self.streams.moved
+
+    @property
+    def fits(self):
+        return self.streams.fits
 
     def swap(self):
-        self._live, self._spare = self._spare, self._live
+        if self._mode == "copy":
+            self.weights[:] = self._spare.buffer.cells
+        else:
+            self._live, self._spare = self._spare, self._live
+
+    def damage(self):
+        for buffer in self._buffers():
+            if buffer.version:
+                buffer.damaged.add(self._owner.clock.random.randrange(CELLS))
 
     def open(self, offer, count, landed):
-        self._expected[immediate(offer.version)] = offer.version, count, landed
-        self.count(immediate(offer.version), arrivals=0)
+        spare, bases = self._spare.buffer, self._bases()
+        spare.version = 0
+        self.streams.open(offer, self._spare, bases, landed)
+
+        def full():
+            if self.fits:
+                self.held.add((offer.version, *spare.cells))
+            self._later(5e-3, counted)
+
+        def counted(failure):
+            if self.fits:
+                spare.version = offer.version
+            landed(failure)
+
+        self.expect(immediate(offer.version), count, full)
         return self._spare.descriptor
+
+    def expect(self, imm, count, action):
+        self._expected[imm] = count, action
+        self.count(imm, arrivals=0)
 
     def count(self, imm, arrivals=1):
         self._arrived[imm] += arrivals
-        if imm in self._expected and self._arrived[imm] >= self._expected[imm][1]:
-            version, count, landed = self._expected.pop(imm)
+        if imm in self._expected and self._arrived[imm] >= self._expected[imm][0]:
+            count, action = self._expected.pop(imm)
             self._arrived[imm] -= count
-            self.held.add((version, *self._spare.cells))
-            self._later(5e-3, landed)
+            action()
 
     def fence(self, replaced):
         self._owner.log(f"fences region #{self._spare.descriptor.key}")
-        self._spare.is_open = False
+        self.streams.close()
+        self._spare.is_open, self._spare.buffer.version = False, 0
         self._arrived.clear()
         self._expected.clear()
-        if self._inplace:
-            self._live = self._spare = Region(self._owner, self.weights)
+        if self._mode == "inplace":
+            self._live = self._spare = Region(self._owner, self._live.buffer)
         else:
-            self._spare = Region(self._owner, [None] * CELLS)
+            self._spare = Region(self._owner, Buffer())
         self._later(0.1, replaced)
+
+    def _buffers(self):
+        return [each.buffer for each in ([self._live, self._spare] if self._mode == "flip" else [self._spare])]
+
+    def _bases(self):
+        return {each.version: each for each in self._buffers() if each.version}
 
     def _later(self, longest_s, done):
         clock = self._owner.clock

@@ -1,6 +1,6 @@
 """The promises. The referee sees every rank's memory, and believes nothing that the protocol says."""
 
-from tests.simulator.memory import CELLS, INITIAL
+from tests.simulator.cells import CELLS, INITIAL
 
 
 class Violation(AssertionError):

@@ -31,10 +31,22 @@ class _Deadline:
 
 class Replica:
     def __init__(
-        self, world, name, *, size=1, inplace=False, shm=True, striped=True, timeout_s=4.0, pause_s=0.3, whimsical=False
+        self,
+        world,
+        name,
+        *,
+        size=1,
+        mode="flip",
+        shm=True,
+        striped=True,
+        host=None,
+        timeout_s=4.0,
+        pause_s=0.3,
+        whimsical=False,
     ):
-        self.name, self.inplace, self.pause_s = name, inplace, pause_s
-        self.is_mapped, self.is_striped = shm and not inplace, striped
+        self.name, self.mode, self.inplace, self.pause_s = name, mode, mode == "inplace", pause_s
+        self.is_mapped, self.is_striped = shm and not self.inplace, striped
+        self.can_relay, self.layout, self.host = not (shm or self.inplace), f"{size} {striped}", host or name
         self.is_whimsical = whimsical
         """Whether its caller varies its arguments, and also calls `wait()`."""
         self._clock, self._calls = world.clock, []
@@ -70,7 +82,7 @@ class Rollout(Process):
     def __init__(self, world, replica, rank, timeout_s):
         super().__init__(world, f"{replica}/{rank}", timeout_s)
         self.replica, self.rank = replica, rank
-        self.memory = Memory(self, inplace=replica.inplace)
+        self.memory = Memory(self, replica.mode)
         self.version = 0
         self.lead = None
         self._is_serving = True

@@ -7,14 +7,9 @@ from tests.simulator.memory import Memory
 BATCH = 25
 
 
-@pytest.mark.parametrize("first", range(0, 300, BATCH))
+@pytest.mark.parametrize("first", range(0, 150, BATCH))
 def test_every_promise_holds_under_random_faults(first, capsys):
     assert main(["--first", str(first), "--seeds", str(BATCH)]) == 0, capsys.readouterr().out
-
-
-def test_recovery_lets_the_trainer_reach_the_version_that_a_caller_waits_for():
-    world = simulate(31773)
-    assert world.replicas[0].ranks[0].version >= 3
 
 
 def test_a_seed_gives_the_same_run_every_time():

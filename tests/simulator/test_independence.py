@@ -17,8 +17,8 @@ class Job:
         self.world = world = World(seed)
         # They swap seldom, so that no sync waits for a version that is held.
         self.healthy = world.add_replica("healthy", timeout_s=TIMEOUT_S, pause_s=1e6)
-        pause_s = 0.05 if inplace else 1e6
-        self.victim = world.add_replica("victim", size=2, timeout_s=TIMEOUT_S, pause_s=pause_s, inplace=inplace)
+        mode, pause_s = ("inplace", 0.05) if inplace else ("flip", 1e6)
+        self.victim = world.add_replica("victim", size=2, timeout_s=TIMEOUT_S, pause_s=pause_s, mode=mode)
         self.trainers = world.add_trainers(size=2, timeout_s=TIMEOUT_S, min_replicas=min_replicas, pause_s=1)
         assert self.syncs_within(3)[-1].delivered == BOTH
         if seed % 2:

@@ -1,13 +1,15 @@
 """A trainer group, whose ranks drive the protocol as `Sender` and `Scout` do."""
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tests.simulator.memory import Content
+from tests.simulator.cells import Content, cells_of
 from tests.simulator.process import Interrupted, Process
 from tests.simulator.referee import require
-from tests.simulator.writer import Writer, cells_of
+from tests.simulator.writer import Writer
 from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Failure, Outcome
+from weightsync.protocol.relays import Site
 from weightsync.protocol.trainer_lead import TrainerLead
 from weightsync.protocol.trainer_rank import TrainerRank
 
@@ -27,8 +29,16 @@ class Sync:
 
 
 class Trainers:
-    def __init__(self, world, name, *, size=1, min_replicas=1, timeout_s=4.0, pause_s=0.5):
+    def __init__(
+        self, world, name, *, size=1, min_replicas=1, timeout_s=4.0, pause_s=0.5, delta=False, dense_share=0, chains=1
+    ):
         self.name, self.min_replicas, self.pause_s = name, min_replicas, pause_s
+        self.delta, self.dense_share = delta, dense_share
+        """Whether it keeps baselines, and the share of pieces whose patches would be no smaller."""
+        self.chains = chains
+        """How many replicas it can feed at full speed."""
+        self.traffic = defaultdict(Counter)
+        """By version: how many cells went to each replica's name, as "dense" or as "patch"."""
         self.called_at = 0.0
         self.rounds = float("inf")
         """How many times each rank calls `sync()`."""
@@ -142,7 +152,8 @@ class Trainer(Process):
                     sum(bool(cells_of(wanted, rank, writer, size)) for writer in range(size))
                     for rank in range(len(wanted.ranks))
                 )
-                plan = Proof(tuple(counts))
+                site = Site(wanted.layout, wanted.host, 1, self.group.chains)
+                plan = Proof(tuple(counts), site if wanted.can_relay else None)
             self.input(done, plan)
 
         self.spawn(thread())

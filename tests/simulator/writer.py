@@ -1,15 +1,12 @@
-"""A trainer rank's writes: pieces that are delayed and reordered one by one, and then an immediate."""
+"""A trainer rank's writes: each route as one piece with the version's immediate, or as a stream."""
 
 from functools import partial
 
-from tests.simulator.memory import CELLS
+from tests.simulator.cells import Note, cells_of
+from tests.simulator.link import Link
 from tests.simulator.referee import require
+from tests.simulator.scans import Scan
 from weightsync.protocol.messages import Failure, immediate
-
-
-def cells_of(replica, rollout_rank, trainer_rank, trainers):
-    """The plan: which of a rollout rank's cells a trainer rank writes."""
-    return [cell for cell in range(CELLS) if (rollout_rank + cell * replica.is_striped) % trainers == trainer_rank]
 
 
 class Writer:
@@ -19,10 +16,11 @@ class Writer:
         self.owner = owner
         self._planned = set()
         self._writes = {}
+        self._scans = {}
 
     @property
     def is_writing(self):
-        return any(write.is_in_flight for write in self._writes.values())
+        return any(link.in_flight for write in self._writes.values() for link in write.links)
 
     def keep(self, replicas):
         for key in self._writes.keys() - set(replicas):
@@ -30,10 +28,10 @@ class Writer:
         self._planned &= set(replicas)
 
     def write(self, order, onward, done):
-        owner, replica, version, targets = self.owner, order.replica, order.version, order.targets
-        owner.world.referee.publish(version, owner.source)
-        self._writes[replica] = write = _Write(owner, version, done)
-        owner.spawn(self._start(write, replica, targets))
+        owner = self.owner
+        owner.world.referee.publish(order.version, owner.source)
+        self._writes[order.replica] = write = _Write(owner, order, done)
+        owner.spawn(self._start(write, [order, *onward]))
 
     def moved(self, replica):
         return self._writes[replica].moved if replica in self._writes else 0
@@ -44,65 +42,98 @@ class Writer:
     def abort(self, replica):
         if write := self._writes.pop(replica, None):
             write.is_aborted = True
+            for link in write.links:
+                link.is_closed = True
 
-    def _start(self, write, key, targets):
-        world = self.owner.world
-        if key in self._planned or (yield from world.store.has_group(self.owner, key)):
-            self._planned.add(key)
-            write.start(world.network.processes[key].replica, [world.regions[target.key] for target in targets])
-        else:
+    def _start(self, write, orders):
+        owner, world, key = self.owner, self.owner.world, orders[0].replica
+        if key not in self._planned and not (yield from world.store.has_group(owner, key)):
             write.end(Failure("TransportError", "the store does not answer, and its manifests are there"))
+            return
+        self._planned.add(key)
+        if write.is_aborted:
+            return
+        replica, write.is_planned = world.network.processes[key].replica, True
+        for rank in range(len(replica.ranks)):
+            if cells := cells_of(replica, rank, owner.rank, len(owner.group.ranks)):
+                chain = [world.regions[each.targets[rank].key] for each in orders]
+                write.send(cells, chain, self._scan(replica, rank, cells))
+        if not write.links:
+            write.end(None)
+
+    def _scan(self, replica, rank, cells):
+        if self.owner.group.delta:
+            return self._scans.setdefault((replica.layout, rank), Scan(self.owner, cells))
+        return None
 
 
 class _Write:
-    def __init__(self, owner, version, done):
-        self.moved = None
-        self.is_aborted = False
-        self._owner, self._version, self._done = owner, version, done
-        self._network = owner.world.network
-        self._unread = 0
-        self._unstored = {}
+    def __init__(self, owner, order, done):
+        self.links = []
+        self.is_planned = self.is_aborted = False
+        self._owner, self._order, self._done = owner, order, done
+        self._unsent = 0
 
     @property
-    def is_in_flight(self):
-        return bool(self.moved) and any(self._unstored.values())
+    def moved(self):
+        return sum(link.steps for link in self.links) if self.is_planned else None
 
-    def start(self, replica, regions):
-        owner, self.moved = self._owner, 0
-        for rank, region in enumerate(regions):
-            cells = cells_of(replica, rank, owner.rank, len(owner.group.ranks))
-            self._unread += len(cells)
-            self._unstored[region] = len(cells)
+    def send(self, cells, chain, scan):
+        """One route."""
+        self.links.append(link := Link(self._owner, chain[0], mapped=chain[0].owner.replica.is_mapped))
+        if not scan and len(chain) == 1:
+            self._unsent += 1
+            self._tally(link, "dense", len(cells))
+            link.write(cells, partial(self._read, None), immediate(self._order.version), self._sent)
+            return
+        stream = self._stream(link, cells, chain, scan)
+        next(stream)
+        if scan:
+            scan.follow(self._order.version, lambda *found: stream.send(found))
+        else:
             for cell in cells:
-                read = partial(owner.run, self._read, region, cell, replica.is_mapped)
-                if owner.clock.chance(0.5):
-                    self._network.carry(owner, region.owner, read)
-                else:  # A socket's buffer takes it, whatever has become of the path.
-                    owner.clock.after(self._network.latency_s(), read)
-        if not self._unread:
-            self.end(None)
+                stream.send((cell, None))
 
     def end(self, failure):
         self._owner.clock.after(1e-4, self._owner.input, lambda: self.is_aborted or self._done(failure))
 
-    def _read(self, region, cell, mapped):
-        owner = self._owner
-        if self.is_aborted:
-            return
-        if not region.is_open or region.owner.refuses_connections:
-            self.end(Failure("TransportError", "the peer has closed it or died"))
-            return
-        require(owner.source, "source", f"{owner} read its weights for version {self._version} outside sync()")
-        self.moved += 1
-        self._unread -= 1
-        storer = owner if mapped else region.owner
-        self._network.carry(owner, region.owner, partial(storer.run, self._store, region, cell, owner.source, mapped))
-        if not self._unread:
-            self.end(None)
+    def _stream(self, link, cells, chain, scan):
+        """It is sent each cell, with its patch."""
+        order, rank, pieces = self._order, self._owner.rank, 0
 
-    def _store(self, region, cell, content, mapped):
-        region.store(cell, content, mapped=mapped)
-        self._unstored[region] -= 1
-        if not self._unstored[region]:
-            signal = partial(region.owner.run, region.signal, immediate(self._version))
-            self._network.carry(self._owner, region.owner, signal)
+        def note(number, kind, body):
+            link.send(Note(kind, order.attempt, rank, number, order.version, body), self._sent)
+
+        self._unsent += len(cells) + 2
+        for number in range(1, len(cells) + 1):
+            cell, patch = yield
+            if number == 1:
+                note(0, "start", (order.base, chain))
+            if patch and scan.fits(order.base):
+                self._tally(link, "patch", 1)
+                note(number, "patch", patch)
+                continue
+            self._unsent += 1
+            self._tally(link, "dense", 1)
+            link.write([cell], partial(self._read, scan), (rank, pieces), self._sent)
+            note(number, "dense", cell)
+            pieces += 1
+        note(len(cells) + 1, "end", None)
+        yield
+
+    def _tally(self, link, kind, cells):
+        if not link.is_closed:
+            owner, replica = self._owner, self._owner.world.network.processes[self._order.replica].replica
+            owner.group.traffic[self._order.version][replica.name, kind] += cells
+
+    def _read(self, scan, cell):
+        owner = self._owner
+        require(owner.source, "source", f"{owner} read its weights for version {self._order.version} outside sync()")
+        return scan.baseline[cell] if scan else owner.source
+
+    def _sent(self, has_left):
+        self._unsent -= has_left
+        if not has_left:
+            self.end(Failure("TransportError", "the peer has closed it or died"))
+        elif not self._unsent:
+            self.end(None)

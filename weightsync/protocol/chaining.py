@@ -20,8 +20,8 @@ def start_writes(deliveries: Sequence[Delivery], number: int, now: float) -> Non
     is_proving = any(each.replica.plan is None for each in unwritten)
     kinds = defaultdict(list)
     for delivery in unwritten:
-        if delivery.site:
-            kinds[delivery.site.layout, delivery.base].append(delivery)
+        if delivery.site:  # Notes are passed on unchanged, and name their base and their attempt.
+            kinds[delivery.site.layout, delivery.base, delivery.attempt].append(delivery)
         elif delivery.granted_at is not None:
             _start([delivery], number)
     for alike in kinds.values():
@@ -36,16 +36,31 @@ def follow_chain(
     delivery: Delivery, state: str | None, ranks: Iterable[Progress], now: float, timeout_s: float
 ) -> bool:
     """Whether a replica that is behind others in a chain can still expect the version from them."""
-    moved, head = delivery.replica.reply.moved, delivery.upstream[0][0].replica.key
-    if moved != delivery.moved or any(head in each.preparing for each in ranks):
+    replica, head, relay = delivery.replica, delivery.upstream[0][0], delivery.upstream[-1][0]
+    moved = replica.reply.moved
+    lags = relay.delivered or relay.is_misfit or relay.replica.reply.moved > moved
+    # One that has all that its relay has waits on that relay's clock, so a stall is found at the hop where it is.
+    is_excused = (relay is not head and not lags) or any(head.replica.key in each.preparing for each in ranks)
+    if moved != delivery.moved or is_excused:
         delivery.moved, delivery.since = moved, now
     if delivery.is_cut_off or state != "granted":
         return False
-    # The first piece has to pass through all before it.
-    if now - delivery.since < min(STALL_S, timeout_s / 4) * (1 if moved else len(delivery.upstream)):
+    if now - delivery.since < min(STALL_S, timeout_s / 4):
         return True
-    delivery.replica.from_chains.fail()
+    if lags:  # Either end may be at fault, and this one must not head the next attempt of those behind it.
+        relay.replica.from_forwarding.fail()
+        replica.from_chains.fail()
+        delivery.may_chain = False
     return False
+
+
+def retry_misfits(deliveries: Sequence[Delivery], now: float) -> None:
+    """A new grant stops a relay, so it waits for those that it still feeds."""
+    feeding = {relay for each in deliveries if not each.is_misfit for relay, _ in each.upstream}
+    for delivery in deliveries:
+        if delivery.is_misfit and delivery not in feeding:
+            delivery.replica.from_patches.fail()
+            delivery.retry(now)
 
 
 def _start(chain: Sequence[Delivery], number: int) -> None:
@@ -66,5 +81,5 @@ def _start(chain: Sequence[Delivery], number: int) -> None:
             is_relayed=place > 0,
         )
         writes.append(delivery.write)
-    chain[0].write = replace(writes[0], followers=tuple((each.replica, each.attempt) for each in writes[1:]))
+    chain[0].write = replace(writes[0], followers=tuple(each.replica for each in writes[1:]))
     chain[0].onward = tuple(writes[1:])

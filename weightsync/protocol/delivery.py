@@ -32,6 +32,7 @@ class Replica:
     """The last version that it got, unless another has been written to it since."""
     from_patches: Rest = field(default_factory=Rest)
     from_chains: Rest = field(default_factory=Rest)
+    from_forwarding: Rest = field(default_factory=Rest)
 
     @property
     def key(self) -> int:
@@ -67,6 +68,7 @@ class Delivery:
     moved: int = 0
     broken_attempts: set[int] = field(default_factory=set)
     """Those in which it can forward nothing more."""
+    is_misfit: bool = False
     delivered: bool = False
     failure: Failure | None = None
 
@@ -95,8 +97,9 @@ class Delivery:
             replica.from_patches.succeed()
         if self.upstream:
             replica.from_chains.succeed()
+            self.upstream[-1][0].replica.from_forwarding.succeed()
 
     def retry(self, now: float) -> None:
         self.attempt, self.base, self.since, self.moved = self.attempt + 1, 0, now, 0
         self.offer = self.granted_at = self.write = None
-        self.onward, self.upstream = (), []
+        self.onward, self.upstream, self.is_misfit = (), [], False

@@ -141,8 +141,8 @@ class Write:
     attempt: Attempt = 0
     base: Count = 0
     """A version that the replica holds, so that patches to it will do."""
-    followers: tuple[tuple[int, Attempt], ...] = ()
-    """The rest of the chain that this replica heads. Each has a `Write` that `is_relayed`."""
+    followers: tuple[int, ...] = ()
+    """The rest of the chain that this replica heads. Each has a `Write` of this attempt that `is_relayed`."""
     is_relayed: bool = False
     kind: Literal["write"] = "write"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from weightsync.protocol.backoff import Backoff
-from weightsync.protocol.chaining import follow_chain, start_writes
+from weightsync.protocol.chaining import follow_chain, retry_misfits, start_writes
 from weightsync.protocol.delivery import Delivery, Proof, Replica
 from weightsync.protocol.messages import (
     MAX_ATTEMPT,
@@ -183,9 +183,13 @@ class TrainerLead:
             this.version = self.highest = self.highest + 1
 
         pending = [each for each in this.deliveries.values() if each.is_open]
-        for delivery in pending:
+        for delivery in sorted(pending, key=lambda each: len(each.upstream)):
             self._follow(this, delivery)
         pending = [each for each in pending if each.is_open]
+        retry_misfits(pending, self._node.now)
+        for delivery in pending:
+            if not delivery.offer and isinstance(plan := delivery.replica.plan, Proof):
+                delivery.offer = Offer(this.version, this.step, plan.counts, self._witnesses, delivery.attempt)
         start_writes(pending, this.number, self._node.now)
         has_enough = sum(each.delivered for each in this.deliveries.values()) >= self._min_replicas
         if has_enough and all(each.replica.reply.busy_for == this.version for each in pending):
@@ -233,8 +237,9 @@ class TrainerLead:
             backoff = replica.backoff
             patience_s = backoff.patience_s if can_spare_stalled else timeout_s
             base = replica.holds if replica.from_patches.is_over() else 0
+            are_over = replica.from_chains.is_over(), replica.from_forwarding.is_over()
             # Only the trainers can send claims, and a replica whose transfers stall must not hold others up.
-            may_chain = replica.from_chains.is_over() and not self._witnesses and not backoff.cause
+            may_chain = all(are_over) and not self._witnesses and not backoff.cause
             delivery = Delivery(replica, now, patience_s, base, may_chain)
             this.deliveries[replica.key] = delivery
             if can_spare_stalled and now < backoff.rests_until and self._answers(replica):
@@ -268,10 +273,9 @@ class TrainerLead:
             return
         if state and reply.attempt != delivery.attempt:
             state = "opening"
-        if state == "misfit" and delivery.attempt < MAX_ATTEMPT:
-            replica.from_patches.fail()
-            delivery.retry(now)
-            state = "opening"
+        delivery.is_misfit = state == "misfit" and delivery.attempt < MAX_ATTEMPT and self._can_take(replica)
+        if delivery.is_misfit:
+            return
         if state == "granted" and delivery.granted_at is None:
             delivery.granted_at = now
 
@@ -281,8 +285,6 @@ class TrainerLead:
                 delivery.retry(now)
         else:
             self._follow_direct(delivery, this.version, state)
-        if delivery.is_open and not delivery.offer and isinstance(replica.plan, Proof):
-            delivery.offer = Offer(this.version, this.step, replica.plan.counts, self._witnesses, delivery.attempt)
 
     def _can_take(self, replica: Replica) -> bool:
         return replica.key in self._replicas and self._answers(replica)

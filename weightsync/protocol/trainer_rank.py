@@ -126,7 +126,7 @@ class TrainerRank:
 
     def _can_start(self, order: Write) -> bool:
         is_new = order.attempt > self._attempts.get(order.replica, -1) and not order.is_relayed
-        return is_new and all(each in self._orders for each in order.followers)
+        return is_new and all((each, order.attempt) in self._orders for each in order.followers)
 
     def _start(self, order: Write) -> None:
         def done(failure: Failure | None) -> None:
@@ -139,7 +139,7 @@ class TrainerRank:
         self._attempts[order.replica] = order.attempt
         patience_s = order.patience_s or self._node.timeout_s
         writing = self._writing[order.replica] = _Writing(patience_s, None, self._node.now, bool(order.followers))
-        self._writer.write(order, [self._orders[each] for each in order.followers], done)
+        self._writer.write(order, [self._orders[each, order.attempt] for each in order.followers], done)
 
     def _end(self, replica: int, failure: Failure | None) -> None:
         del self._writing[replica]

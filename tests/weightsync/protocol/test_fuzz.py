@@ -3,17 +3,22 @@
 import json
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from pydantic import ValidationError
 
 from tests.simulator.process import Process
 from tests.simulator.world import World
-from tests.weightsync.protocol.bench import peer
+from tests.weightsync.protocol.bench import Bench, peer
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.errors import WeightSyncError
 from weightsync.protocol import messages
+from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Envelope, Failure, Offer, Outcome, Swap, decode, encode
+from weightsync.protocol.relays import Site
+from weightsync.protocol.roster import Entry, Roster
+from weightsync.protocol.trainer_lead import TrainerLead
 
 STRANGER = 1 << 40
 DOORS = (("tcp", "10.0.0.1", "02001f90", True),)
@@ -38,18 +43,25 @@ def any_message(generator, peers):
     text = choice(["", "why", "a\nb", "\x01" * 9])
     failure = Failure(choice(messages.Kind.__args__), text)
     maybe_failure, flag = choice([None, None, failure]), choice([False, True])
-    offer = choice([None, Offer(count(), choice([None, -5]), some(lambda: generator.randrange(3)))])
+    attempt, counts = generator.randint(0, messages.MAX_ATTEMPT), some(lambda: generator.randrange(3))
+    offer = choice([None, Offer(count(), choice([None, -5]), counts, 0, attempt)])
     targets, named = some(lambda: choice(peers)), some(lambda: ("a", key()))
-    state = choice(["opening", "granted", "whole", "dropped"])
+    state = choice(["opening", "granted", "whole", "misfit", "dropped"])
+    writes = some(key), some(lambda: (key(), failure)), maybe_failure, some(lambda: (key(), attempt)), some(key)
+    landing = attempt, flag, count() % (1 << 48)
     return choice(
         [
-            messages.Progress(count(), flag, count(), some(key), some(lambda: (key(), failure)), maybe_failure),
+            messages.Progress(count(), flag, count(), *writes),
             messages.Round(some(key), Outcome(count(), count(), named, (("a", text),), named, maybe_failure)),
-            messages.Write(count(), count(), key(), targets, choice([None, 0.0, 1e300])),
+            messages.Write(
+                count(), count(), key(), targets, choice([None, 0.0, 1e300]), attempt, count(), some(key), flag
+            ),
             messages.Request(count(), choice(peers), offer, count(), maybe_failure),
-            messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure),
+            messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure, attempt, count()),
             messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure),
-            messages.Status(count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag),
+            messages.Status(
+                count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag, None, *landing
+            ),
         ]
     )
 
@@ -116,7 +128,7 @@ def test_a_failure_that_fills_a_message_leaves_room_to_be_passed_on():
 def busy_world(seed):
     world = World(seed)
     world.add_replica("a", size=2, pause_s=0.05)
-    world.add_replica("b", size=2, inplace=True, pause_s=0.01)
+    world.add_replica("b", size=2, mode="inplace", pause_s=0.01)
     world.add_trainers(size=2, min_replicas=2, pause_s=0.05)
     world.run(1)
     return world, list(world.network.processes.values())
@@ -153,3 +165,27 @@ def test_no_message_makes_a_machine_raise_whoever_it_claims_to_be_from(seed):
         node.forget_strangers()
         node.step()
     assert 0 < max(map(len, sent)) <= MAX_MESSAGE_BYTES
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_reply_about_the_open_version_makes_the_lead_raise_or_offer_what_cannot_be_sent(seed):
+    """Random numbers seldom name the open version, so these replies do, and reach the rules of chains and attempts."""
+    generator, bench, scout = random.Random(seed), Bench(1), Mock()
+    lead = bench.add(TrainerLead(bench.node, [peer(2)], scout, epoch=1, min_replicas=0))
+    scout.reserve.side_effect = lambda above, done: done(None)
+    scout.prove.side_effect = lambda key, done: done(Proof((1,), Site("layout", str(key), 1, 1)))
+    keys, attempts = range(10, 16), Counter()
+    lead.update(Roster(replicas={str(key): Entry(epoch=1, lead=peer(key)) for key in keys}))
+    for _ in range(400):
+        bench.hear(2, messages.Progress(lead.outcome.round + 1, waiting=True))
+        key, state = generator.choice(keys), generator.choice(["granted"] * 9 + ["misfit"] * 3 + ["whole", "dropped"])
+        attempt = attempts[key] if generator.random() < 0.9 else generator.randint(0, messages.MAX_ATTEMPT)
+        moved = generator.randrange(3)
+        bench.hear(key, messages.Reply(1, lead.highest, lead.highest, state, (peer(99),), attempt=attempt, moved=moved))
+        bench.wait(generator.choice([0, 0.1, 0.6]))
+        for to, envelope in bench.sent:
+            assert decode(encode(envelope)) == envelope
+            if isinstance(envelope.message, messages.Request) and envelope.message.offer:
+                attempts[to] = envelope.message.offer.attempt
+        bench.sent.clear()
+    assert lead.outcome.round > 1

@@ -1,6 +1,7 @@
 """The largest messages that the machines can make fit in one message of the engine."""
 
 import json
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -8,17 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.weightsync.protocol.bench import Bench, peer
+from weightsync import notes
 from weightsync._native.engine import MAX_ADDRESS_BYTES
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.engine.descriptor import MAX_DESCRIPTOR_BYTES
 from weightsync.errors import WeightSyncError
 from weightsync.protocol import messages
 from weightsync.protocol.messages import MAX_NAME_BYTES, MAX_REPLICA_RANKS, MAX_REPLICAS, Envelope, Failure, clip
+from weightsync.protocol.relays import MAX_CHAIN
 from weightsync.protocol.roster import Entry, Roster
 from weightsync.protocol.trainer_lead import TrainerLead
 from weightsync.protocol.trainer_rank import TrainerRank
 
 COUNT, KEY, STEP, SECONDS = (1 << 63) - 1, (1 << 64) - 1, -(1 << 63), 1.2345678901234567e-300
+ATTEMPT = messages.MAX_ATTEMPT
 KEYS = range(KEY - MAX_REPLICAS, KEY)
 # Four EFA rails with the longest addresses, shm and tcp, and a host name that takes up the rest of the limit.
 DOORS = (
@@ -42,8 +46,14 @@ def assert_fits(message):
 
 def test_a_grant_for_the_largest_replica_fits():
     targets = (DESCRIPTOR,) * MAX_REPLICA_RANKS
-    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "granted", targets))
-    assert_fits(messages.Write(COUNT, COUNT, KEY, targets, SECONDS))
+    assert_fits(messages.Reply(COUNT, COUNT, COUNT, "granted", targets, attempt=ATTEMPT, moved=COUNT))
+    assert_fits(messages.Write(COUNT, COUNT, KEY, targets, SECONDS, ATTEMPT, COUNT, (KEY,) * (MAX_CHAIN - 1)))
+
+
+def test_the_start_of_a_stream_along_the_longest_chain_fits():
+    body = notes.encode_start(COUNT, [DESCRIPTOR] * MAX_CHAIN)
+    note = notes.Note(notes.Kind.START, ATTEMPT, messages.MAX_TRAINER_RANKS - 1, 0, COUNT, body)
+    assert len(note.encode()) <= MAX_MESSAGE_BYTES
 
 
 @texts
@@ -53,7 +63,8 @@ def test_messages_with_the_longest_failures_fit(character):
     assert_fits(messages.Request(COUNT, DESCRIPTOR, OFFER, COUNT, failure))
     assert_fits(messages.Reply(COUNT, COUNT, COUNT, "dropped", (), COUNT, failure.text, failure))
     assert_fits(messages.Order(OFFER, COUNT, COUNT, swap, False, failure))
-    assert_fits(messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT, False, failure))
+    status = messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT, False, failure)
+    assert_fits(replace(status, attempt=ATTEMPT, moved=(1 << 48) - 1))
 
 
 @texts
@@ -81,12 +92,12 @@ def test_a_ranks_progress_fits_when_every_write_has_failed(character):
     rank.enter(STEP)
     rank.failure = failure
     for key in KEYS:
-        rank.receive(1, messages.Write(1, 1, key, ()))
+        rank.receive(1, messages.Write(1, 1, key, (), attempt=ATTEMPT))
         writer.write.call_args.args[-1](failure)
 
     progress = bench.last_said(messages.Progress)
-    assert len(progress.unwritable) == MAX_REPLICAS
-    assert_fits(progress)
+    assert len(progress.unwritable) == len(progress.attempts) == MAX_REPLICAS
+    assert_fits(replace(progress, round=COUNT, preparing=tuple(KEYS)))
 
 
 def test_a_step_beyond_64_bits_is_refused():
