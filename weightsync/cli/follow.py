@@ -41,9 +41,13 @@ def follow(
             after = f", after a pause of {pause_s:.3f} s" if pause_s else ""
             typer.echo(json.dumps(record) if as_json else f"{follower.replica} serves version {version}{after}")
 
+        def stop(number: int, _: object) -> None:
+            """An exception in the middle of a swap would leave the server paused. A second signal kills."""
+            follower.stop()
+            signal.signal(number, signal.SIG_DFL)
+
         with follower:
-            # An exception in the middle of a swap would leave the server paused.
-            for stop in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(stop, lambda number, _: (follower.stop(), signal.signal(number, signal.SIG_DFL)))
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, stop)
             report(follower.version)
             follower.follow(report)
