@@ -57,7 +57,8 @@ class Forecast:
         weights = {manifest: _weights_bytes(manifest) for manifest in {*trainers}.union(*alike)}
         held = np.array([weights[manifest] for manifest in trainers])
 
-        cargoes, all_chains = {}, []
+        cargoes: dict[str, Cargo] = {}
+        all_chains = []
         for manifests, names in alike.items():
             cargoes |= dict.fromkeys(names, Cargo.of(by_layout[manifests], manifests, changed))
             all_chains += chains(dict.fromkeys(names, Site("", "", len(manifests) * link_gbps, len(held) * link_gbps)))

@@ -39,7 +39,7 @@ class Brief:
 
     def encode(self) -> bytes:
         duty, part = self.duty, self.part
-        counts = map(len, (duty.formats, part.likes, part.order, part.pieces, duty.strips))
+        counts = len(duty.formats), len(part.likes), len(part.order), len(part.pieces), len(duty.strips)
         header = np.array([part.rank, duty.recipe, part.pieces.sizes.shape[1], *counts])
         columns = *vars(part.pieces).values(), *vars(duty.strips).values()
         arrays = header, duty.formats, part.likes, part.widths, part.order, *columns
