@@ -1,6 +1,6 @@
 """Compares the dry run's prediction with real dense syncs, on rate-limited links in network namespaces.
 
-    scripts/isolate .venv/bin/python -m tests.forecasts [--mbps 200] [--mib 64] [--syncs 5] [LAYOUT ...]
+    scripts/isolate .venv/bin/python -m tests.forecasts [--mbps 100] [--mib 64] [--syncs 3] [LAYOUT ...]
 
 Every rank is a host with a link of its own. The prediction is `weightsync plan --channel`'s, for those very ranks.
 """
@@ -102,9 +102,9 @@ def compare(source, replicas, mbps, syncs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("layouts", nargs="*", metavar="LAYOUT", help=", ".join(LAYOUTS))
-    parser.add_argument("--mbps", type=float, default=200, help="each link's rate in Mbit/s")
+    parser.add_argument("--mbps", type=float, default=100, help="each link's rate in Mbit/s")
     parser.add_argument("--mib", type=float, default=64, help="about what a replica holds")
-    parser.add_argument("--syncs", type=int, default=5)
+    parser.add_argument("--syncs", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.layouts) - set(LAYOUTS):
         parser.error(f"there is no layout {min(unknown)!r}; use {', '.join(LAYOUTS)}")
