@@ -14,7 +14,7 @@ from functools import partial
 import torch
 
 from tests.channels import Channel, Ranks, assert_serves, blank, split, together, train
-from tests.forecasts.network import SWITCH_ADDRESS, star
+from weightsync.bench.hosts import address, star
 from weightsync.channel.store import serve
 from weightsync.dryrun.live import forecast_channel
 
@@ -67,8 +67,8 @@ LAYOUTS = {
 def compare(source, replicas, mbps, syncs):
     """The forecast, and the seconds of each sync after the first."""
     with star(len(source) + sum(map(len, replicas)), mbps) as (switch, hosts):
-        server = switch.call(serve, SWITCH_ADDRESS, 0)
-        store, free = f"{SWITCH_ADDRESS}:{server.port}", iter(hosts)
+        server = switch.call(serve, address(switch), 0)
+        store, free = f"{address(switch)}:{server.port}", iter(hosts)
         with Channel(store=store, transport="tcp") as channel:
 
             def group(make, weights_by_rank, **options):
@@ -95,7 +95,9 @@ def compare(source, replicas, mbps, syncs):
                     replica.swap(reports[0].version)
                     assert_serves(weights, seed)
             for nbytes, load in zip(zip(*sent, strict=True), forecast.trainers, strict=True):
-                assert max(nbytes) <= 1.01 * load.bytes, f"the live job took other chains than {forecast.chains}"
+                assert load.bytes <= max(nbytes) <= 1.01 * load.bytes, (
+                    f"the live job took other chains than {forecast.chains}"
+                )
     return forecast, seconds[1:]
 
 
