@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeAlias
 
 from weightsync.errors import PlanError
+from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.shard import Shard
 
 Rename: TypeAlias = Mapping[str, str | None] | Callable[[str], str | None]
@@ -35,8 +36,18 @@ def _look_up(table: Mapping[str, str | None], name: str) -> str | None:
     return name
 
 
+def _new_names(rename: Callable[[str], str | None], shards: list[Shard]) -> dict[str, str | None]:
+    """FP8 scales that are listed by themselves go with their weight, as a `quant` does: apart, neither is right."""
+    owners = {shard.name + SCALE_SUFFIX: shard.name for shard in shards if shard.tensor.itemsize == 1}
+    names = {old: rename(old) for old in dict.fromkeys(shard.name for shard in shards) if old not in owners}
+    for scales, owner in owners.items():
+        name = names.get(owner)
+        names[scales] = name + SCALE_SUFFIX if name and isinstance(name, str) else None
+    return names
+
+
 def _renamed(rename: Callable[[str], str | None], shards: list[Shard]) -> list[Shard]:
-    names = {old: rename(old) for old in dict.fromkeys(shard.name for shard in shards)}
+    names = _new_names(rename, shards)
     renamed, faults = [], []
     firsts: dict[tuple[str, tuple[int, ...]], Shard] = {}
     for shard in shards:

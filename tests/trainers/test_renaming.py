@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import weightsync as ws
+from tests.blocks import quantised
 from tests.channels import assert_same_bits, blank, train, trained
 from tests.channels import channel as channel
 
@@ -28,6 +29,31 @@ def test_tensors_arrive_under_their_new_names(channel, rename, names):
         receiver.swap(sender.sync().version)
         for old, new in pairs:
             assert_same_bits(served[new], source[old], new)
+
+
+def checkpoint(seed, block):
+    """Only a pair with blocks of 128x128 is listed as one shard."""
+    pairs = {name: quantised(weight, block) for name, weight in trained(seed, {"a": (8, 8), "b": (8, 8)}).items()}
+    return {name + end: part for name in pairs for end, part in zip(("", "_scale_inv"), pairs[name], strict=True)}
+
+
+@pytest.mark.parametrize("block", [(128, 128), (4, 4)])
+@pytest.mark.parametrize("rename", [{"a": "b", "b": "a"}, {"a": "b", "b": "a"}.get], ids=["mapping", "function"])
+def test_fp8_scales_go_with_their_weight(channel, block, rename):
+    source, served = checkpoint(0, block), checkpoint(9, block)
+    sender, receiver = channel.sender(source, rename=rename), channel.receiver(served)
+    for version in (1, 2):
+        source.update(checkpoint(version, block))
+        receiver.swap(sender.sync().version)
+        for old, new in (("a", "b"), ("b", "a"), ("a_scale_inv", "b_scale_inv"), ("b_scale_inv", "a_scale_inv")):
+            assert_same_bits(served[new], source[old], new)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (4, 4)])
+def test_a_renamed_fp8_weight_is_not_cast_without_its_scales(channel, block):
+    channel.receiver(blank({"c": (8, 8)}))
+    with pytest.raises(ws.PlanError, match=r"c: .*would lose its scales"):
+        channel.sender(checkpoint(0, block), rename={"a": "c", "a_scale_inv": None}).sync()
 
 
 def test_a_tensor_that_is_left_out_is_not_offered(channel):
