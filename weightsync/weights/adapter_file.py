@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from weightsync.errors import PlanError
 from weightsync.shard import Shard
 from weightsync.weights import modules, sources
+from weightsync.weights.adapters import is_tuner_layer
 from weightsync.weights.loaded import is_instance
 
 
@@ -23,6 +24,11 @@ def adapter_shards(model: nn.Module, adapter: str | None = None) -> list[Shard]:
     chosen = list(peft_model.active_adapters) if adapter is None else [adapter]
     if len(chosen) != 1 or chosen[0] not in peft_model.peft_config:
         raise PlanError(f"{chosen} is not one of the model's adapters; name one of {list(peft_model.peft_config)}")
+    if any(chosen[0] in layer.merged_adapters for layer in filter(is_tuner_layer, peft_model.modules())):
+        raise PlanError(
+            f"the adapter {chosen[0]!r} is merged into the base weights, so the model no longer computes with its "
+            "tensors; call unmerge_adapter() first"
+        )
 
     # PEFT chooses and names the tensors. It gets tokens in their place, since it would gather and copy DTensors.
     tensors = _state(peft_model)

@@ -55,8 +55,8 @@ def terms(prefix: str, layer: Any, base: nn.Module, managed: modules.Managed) ->
         if obstacle := _obstacle(layer, adapter, base, key):
             raise PlanError(
                 f"{path}: weightsync does not compute the merge of the PEFT adapter {adapter!r}, since {obstacle}; "
-                "call merge_adapter() before each sync and unmerge_adapter() after, or send the adapter alone with "
-                "weightsync.adapter_shards()"
+                "send the adapter alone with weightsync.adapter_shards(), or, if PEFT can merge it and the base is not "
+                "quantised, call merge_adapter() before each sync and unmerge_adapter() after"
             )
         scale = layer.scaling[adapter]
         if kind.__name__ == "Embedding":

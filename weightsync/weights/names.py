@@ -50,5 +50,5 @@ def _refuse_adapters(keys: list[str]) -> None:
         if ".base_layer." not in f".{key}" and not layers.isdisjoint(parents):
             raise PlanError(
                 f"{key}: a mapping does not tell whether this PEFT adapter is merged into its base weight; "
-                "call merge_adapter() and give the model itself, or leave out the adapter's keys to sync the base alone"
+                "give the model itself, whose LoRA a Sender merges, or leave out the adapter's keys for the base alone"
             )

@@ -46,6 +46,15 @@ def test_one_of_several_adapters_must_be_named(tmp_path):
         adapter_shards(mlp())
 
 
+def test_a_merged_adapter_is_refused_since_writing_it_would_change_no_output():
+    model = lora(mlp(), ["1"])
+    model.merge_adapter()
+    with pytest.raises(PlanError, match=r"'default' is merged.*unmerge_adapter"):
+        adapter_shards(model)
+    model.unmerge_adapter()
+    assert len(adapter_shards(model)) == 2
+
+
 def sharded_adapter():
     return adapter_shards(parallelised(moe(), "fsdp"))
 
