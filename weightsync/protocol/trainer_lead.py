@@ -276,6 +276,8 @@ class TrainerLead:
         delivery.is_misfit = state == "misfit" and delivery.attempt < MAX_ATTEMPT and self._can_take(replica)
         if delivery.is_misfit:
             return
+        if state == "granted" and not (delivery.offer and len(reply.targets) == len(delivery.offer.counts)):
+            state = "dropped"  # Writers index the targets, and must not fail the rest of a chain over these.
         if state == "granted" and delivery.granted_at is None:
             delivery.granted_at = now
 

@@ -1,8 +1,10 @@
 from unittest.mock import Mock
 
+import pytest
+
 from tests.weightsync.protocol.bench import TIMEOUT_S, Bench, peer
 from weightsync.protocol.delivery import Proof
-from weightsync.protocol.messages import Progress, Request, Round, Status
+from weightsync.protocol.messages import Progress, Reply, Request, Round, Status, Write
 from weightsync.protocol.node import MIN_BEAT_S
 from weightsync.protocol.replica_lead import ReplicaLead
 from weightsync.protocol.roster import Entry, Roster
@@ -80,3 +82,16 @@ def test_a_peers_tiny_timeout_does_not_make_a_node_spin():
     bench, _ = replica_lead()
     bench.hear(9, Status(), timeout_s=1e-300)
     assert bench.node.beat_s == MIN_BEAT_S
+
+
+@pytest.mark.parametrize(("is_proven", "targets"), [(False, 2), (True, 1), (True, 3)])
+def test_a_grant_that_does_not_answer_the_offer_starts_no_write(is_proven, targets):
+    bench, scout, lead = trainer_lead()
+    bench.hear(RANK, Progress(1, waiting=True))
+    scout.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
+    if is_proven:
+        scout.prove.call_args.args[-1](Proof((1, 1)))
+    bench.node.step()
+    bench.hear(REPLICA, Reply(5, 1, 1, "granted", (peer(99),) * targets))
+    assert not any(isinstance(envelope.message, Write) for _, envelope in bench.sent)
+    assert [name for name, _ in lead.outcome.failed] == ["a"]
