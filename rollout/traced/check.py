@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from weightsync.errors import PlanError
 from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.layout import check_writable
-from weightsync.rollout.traced import state
+from weightsync.rollout.traced import assignments, state
 from weightsync.rollout.traced.catalog import Catalog
 from weightsync.rollout.traced.probes import UNWRITTEN, probe
 from weightsync.rollout.traced.recording import Recording
@@ -26,6 +26,7 @@ class Recipe:
     direct: list[Shard]
     fills: list[tuple[Tensor, Any]]
     whole: dict[str, str]  # In the checkpoint's order, each with the reason.
+    resets: Sequence[tuple[nn.Module, str, bool | None]] = ()  # Such as a cache that the next forward pass rebuilds.
 
     def finish(self, model: Any, value: Callable[[str], Tensor]) -> None:
         for view, constant in self.fills:
@@ -33,6 +34,8 @@ class Recipe:
         if self.whole:
             with state.addresses_kept(model):
                 model.load_weights((name, value(name)) for name in self.whole)
+        for module, attribute, constant in self.resets:
+            setattr(module, attribute, constant)
 
 
 class Check:
@@ -52,6 +55,7 @@ class Check:
         self._load(0)
         self._check_written(padded)
         self._expected = state.digests(model)
+        self._skipped: set[tuple[int, str]] = set()  # What a full load assigns, and an update does not.
         self.written: set[str] = set()
         """After `recipe`: the paths of the tensors whose values depend on what the trainers send."""
 
@@ -62,7 +66,7 @@ class Check:
             recipe = self._propose()
             wrong, error = self._try(recipe)
             if not wrong:
-                return recipe
+                return replace(recipe, resets=self._resets())
             suspects = {name: path for path in wrong for name in self._suspects(path, recipe)}
             if not suspects:
                 raise PlanError([_unrepeatable(path, error) for path in wrong]) from error
@@ -92,16 +96,30 @@ class Check:
         if error := self._follow(recipe, 1):
             return [""], error
         first = state.digests(self._model)
-        self._load(1)
+        with assignments.watched() as by_load:
+            self._load(1)
         other = state.digests(self._model)
         self.written = set(_differences(other, self._expected))
         # Erasing took the frozen tensors too, so only what owes them nothing can be right yet.
         owing = {slot.path for slot in self._wanted if self._writers(slot) and not self._writers(slot) & self._frozen}
         if wrong := [path for path in _differences(first, other) if path in owing]:
             return wrong, None
-        if error := self._follow(recipe, 0):
-            return [""], error
+        with assignments.watched() as by_update:
+            if error := self._follow(recipe, 0):
+                return [""], error
+        self._skipped = by_load - by_update
         return _differences(state.digests(self._model), self._expected), None
+
+    def _resets(self) -> list[tuple[nn.Module, str, bool | None]]:
+        """The attributes that a load sets to None or a bool, except in modules that are wholly frozen."""
+        frozen = state.with_ancestors(
+            self._model, {slot.module for slot in self._slots if self._writers(slot) & self._frozen}
+        )
+        live = state.with_ancestors(self._model, {slot.module for slot in self._slots if slot.path in self.written})
+        modules = {id(module): module for module in self._model.modules() if module in live or module not in frozen}
+        found = [(modules[key], name) for key, name in self._skipped if key in modules]
+        values = [(module, name, getattr(module, name, ...)) for module, name in found]
+        return [(module, name, value) for module, name, value in values if value is None or isinstance(value, bool)]
 
     def _follow(self, recipe: Recipe, side: int) -> Exception | None:
         name, value = "", torch.empty(0)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -61,9 +62,11 @@ class TracedReceiver(Receiver):
             }
         storages = {state.storage_key(shard.tensor) for shard in recipe.direct}
         slots = state.slots(model)
-        self._targets = [slot for slot in slots if state.storage_key(slot.memory) in storages and slot.is_weight]
+        written = [slot for slot in slots if state.storage_key(slot.memory) in storages]
+        weights = {state.storage_key(slot.memory) for slot in written if slot.is_weight}  # Views of these come and go.
+        self._targets = [slot for slot in written if slot.is_weight or state.storage_key(slot.memory) not in weights]
         self._model, self._after_load = model, after_load
-        self._layers = _with_ancestors(model, {slot.module for slot in slots if slot.path in check.written})
+        self._layers = state.with_ancestors(model, {slot.module for slot in slots if slot.path in check.written})
         self._begun = self._finished = 0
         self._loading = Turn("swap")
 
@@ -97,10 +100,10 @@ class TracedReceiver(Receiver):
         if moved := [slot.path for slot in self._targets if slot.has_moved()]:
             remedy = "which this version has not reached; make a new TracedReceiver"
             raise PlanError([f"{path}: it has been given other memory, {remedy}" for path in moved])
-        # Copies, since a loader may change its argument or keep it.
-        self._recipe.finish(self._model, lambda name: self._staged[name].clone())
-        if self._after_load:
-            with state.addresses_kept(self._model):
+        with state.addresses_kept(self._model) if self._after_load else nullcontext():
+            # Copies, since a loader may change its argument or keep it.
+            self._recipe.finish(self._model, lambda name: self._staged[name].clone())
+            if self._after_load:
                 for layer in self._layers:
                     with state.addresses_kept(layer, recurse=False):  # At once, to free what it allocated.
                         self._after_load(layer)
@@ -115,16 +118,3 @@ def _check_model(model: nn.Module) -> None:
             raise PlanError(f"{name}: it has no memory; use to_empty(), or load offloaded weights back first")
     if not any(parameter.numel() for parameter in model.parameters()):
         raise PlanError("there is nothing to receive: the model has no parameters")
-
-
-def _with_ancestors(model: nn.Module, modules: set[nn.Module]) -> list[nn.Module]:
-    """Each once, children first."""
-    found: dict[nn.Module, None] = {}
-
-    def visit(module: nn.Module) -> bool:
-        if sum(map(visit, module.children())) or module in modules:
-            found[module] = None
-        return module in found
-
-    visit(model)
-    return list(found)

@@ -26,6 +26,7 @@ aten = torch.ops.aten
 # A loader that shuffles rows gives a shard for each, and a rank may have about a million.
 _MAX_BOXES = 512
 _SHAPE_ONLY = {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.new_empty, aten.new_zeros}
+_UNDISPATCHED_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
 
 
 class Recording:
@@ -40,6 +41,8 @@ class Recording:
         """For each storage, the names whose values go there in any form."""
         self.fills: list[tuple[Tensor, Any]] = []
         """Views that get a constant, as padding does."""
+        self.casts: dict[str, set[torch.dtype]] = defaultdict(set)
+        """For each name, the dtypes that it goes through and that may not hold all its values."""
         self._catalog = catalog
         self._paths = {state.storage_key(slot.memory): slot.path for slot in reversed(state.slots(model))}
         self._blanks = {name: torch.empty(spec.shape, device="meta") for name, spec in catalog.items()}
@@ -68,7 +71,7 @@ class Recording:
 
         while True:
             try:
-                with state.writing(state.slots(model)), _Watcher(self), _NoAssignment():
+                with state.writing(state.slots(model)), _Watcher(self), _Methods(self):
                     model.load_weights(feed())
                 break
             except Exception as error:  # It takes real tensors, so this one needs data. The rest may not.
@@ -85,6 +88,8 @@ class Recording:
             return
         key = self._key(target)
         shards = self._shards(copied, target) if key is not None and copied is not None else None
+        if shards and any(self.casts[shard.name] - {target.dtype} for shard in shards):
+            shards = None  # Random values may all survive it.
         if shards is None:
             self.need_whole(names, "the loader does more than copy boxes of it")
         with self._lock:
@@ -100,7 +105,16 @@ class Recording:
         if func in (aten.zero_.default, aten.fill_.Scalar) and self._key(args[0]) is not None:
             self.fills.append((_alias(args[0]), args[1] if args[1:] else 0))
         elif not (func is aten.copy_.default and isinstance(args[1], Traced)):
-            self._used.update(key for leaf in tree_leaves((args, kwargs)) if (key := self._key(leaf)) is not None)
+            self.on_use(tree_leaves((args, kwargs)))
+
+    def on_use(self, values: Iterable[object]) -> None:
+        self._used.update(key for value in values if (key := self._key(value)) is not None)
+
+    def on_cast(self, names: Iterable[str], dtype: torch.dtype) -> None:
+        with self._lock:
+            for name in names:
+                if not _holds(dtype, self._catalog[name].dtype):
+                    self.casts[name].add(dtype)
 
     def _key(self, value: object) -> int | None:
         """Its storage, if that is one of the model's."""
@@ -134,8 +148,10 @@ class _Fed(Traced):
         kwargs, recording = kwargs or {}, cls.recording
         if _is_composite(func):
             return func.decompose(*args, **kwargs)
-        if func is aten._to_copy.default and args[0].held is not None:  # `check` sees whether a cast matters.
-            return trace(args[0].held, kwargs.get("dtype") or args[0].dtype, args[0].sources, cls)
+        if func is aten._to_copy.default and args[0].held is not None:
+            dtype = kwargs.get("dtype") or args[0].dtype
+            recording.on_cast(args[0].sources, dtype)
+            return trace(args[0].held, dtype, args[0].sources, cls)
         names = {name for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Traced) for name in leaf.sources}
         if func._schema.is_mutable:
             target, is_copy = kwargs.get("out", args[0]), func is aten.copy_.default and isinstance(args[1], Traced)
@@ -165,13 +181,29 @@ class _Watcher(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-class _NoAssignment(TorchFunctionMode):
-    """torch allows `parameter.data = traced`, and crashes when that parameter is next read."""
+class _Methods(TorchFunctionMode):
+    """Sees what never becomes an operation."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") == "__set__" and isinstance(args[-1], Traced):
+        name = getattr(func, "__name__", "")
+        # torch allows `parameter.data = traced`, and crashes when that parameter is next read.
+        if name == "__set__" and isinstance(args[-1], Traced):
             raise NotImplementedError("it becomes a tensor's data")
+        if name in _UNDISPATCHED_READS:
+            self._recording.on_use(args)
         return func(*args, **(kwargs or {}))
+
+
+def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """True only if `wide` has every value of `narrow`."""
+    if wide is torch.float16 and str(narrow).startswith("torch.float8_e8"):
+        return False
+    is_alike = (wide.is_floating_point, wide.is_signed) == (narrow.is_floating_point, True)
+    return wide == narrow or (is_alike and wide.itemsize > narrow.itemsize)
 
 
 def _is_composite(func: Any) -> bool:

@@ -2,8 +2,11 @@
 
 import tempfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +16,8 @@ from weightsync.errors import PlanError
 
 _CHUNK_BYTES = 16 << 20
 _SPOOL_BYTES = 256 << 20
+_CONTAINERS = (dict, list, tuple)
+_HOOKS = {name for name in vars(nn.Module()) if "_hooks" in name}  # A dozen dicts in each module.
 
 
 class Slot(NamedTuple):
@@ -64,14 +69,22 @@ def tensors(model: nn.Module, recurse: bool = True) -> Iterator[tuple[str, nn.Mo
                     yield ".".join(filter(None, (name, attribute, str(key)))), module, table, key, value
 
 
+def with_ancestors(model: nn.Module, modules: set[nn.Module]) -> dict[nn.Module, None]:
+    """Each once, children first."""
+    found: dict[nn.Module, None] = {}
+
+    def visit(module: nn.Module) -> bool:
+        if sum(map(visit, module.children())) or module in modules:
+            found[module] = None
+        return module in found
+
+    visit(model)
+    return found
+
+
 def digests(model: nn.Module) -> dict[str, int]:
     """A checksum of each tensor's bytes."""
-    sums = {}
-    for slot in slots(model):
-        sums[slot.path] = 0
-        for chunk in torch.split(slot.memory.reshape(-1), _CHUNK_BYTES // slot.memory.element_size()):
-            sums[slot.path] = zlib.crc32(_to_host(chunk), sums[slot.path])
-    return sums
+    return {slot.path: _digest(slot.memory) for slot in slots(model)}
 
 
 @contextmanager
@@ -97,6 +110,7 @@ def addresses_kept(model: nn.Module, recurse: bool = True) -> Iterator[None]:
                     f"{slot.path}: it was {old.dtype} of size {list(old.shape)}, and loading has removed it or given "
                     "it another size, dtype or device; keep such a result in an attribute of its own"
                 )
+        _check_unshared(before, moves)
         for slot, new in moves:
             slot.memory.copy_(new)
             _put_back(slot)
@@ -107,13 +121,14 @@ def attributes_restored(model: nn.Module) -> Iterator[None]:
     """Undoes the block's assignments to the modules' attributes, to their lists and dicts, and to tensors' `data`."""
     before = slots(model)
     tables = (table for module in model.modules() for _, table in _tables(module) if not isinstance(table, tuple))
-    saved = [(table, table.copy()) for table in tables]
+    saved = [(table, dict(table) if isinstance(table, dict) else list(table)) for table in tables]
     try:
         yield
     finally:
         for table, contents in saved:
-            table.clear()
-            (table.update if isinstance(table, dict) else table.extend)(contents)
+            if len(table) != len(contents) or not all(map(is_, _contents(table), _contents(contents))):
+                table.clear()  # Only then, since some kinds are read-only.
+                (table.update if isinstance(table, dict) else table.extend)(contents)
         with writing(before):
             for slot in filter(Slot.has_moved, before):
                 _put_back(slot)
@@ -142,6 +157,34 @@ def preserved(model: nn.Module) -> Iterator[None]:
                 chunk.copy_(torch.frombuffer(bytearray(spool.read(len(chunk))), dtype=torch.uint8))
 
 
+def _check_unshared(before: list[Slot], moves: list[tuple[Slot, Tensor]]) -> None:
+    """One address cannot take two results, as it would if several attributes start as the same placeholder."""
+    results, sharing = {slot.path: new for slot, new in moves}, defaultdict(list)
+    for slot in before if moves else ():
+        sharing[_layout(slot.memory)].append(slot)
+    for slot, new in moves:
+        for other in sharing[_layout(slot.memory)]:
+            is_peer = other.is_parameter or (other.tensor is slot.tensor and not slot.is_parameter)
+            is_kept = is_peer and not other.has_moved()  # Any other is an alias, and should follow.
+            theirs = results.get(other.path, other.memory if is_kept else new)
+            if _layout(theirs) != _layout(new) and _digest(theirs) != _digest(new):
+                raise PlanError(
+                    f"{slot.path}: it shares memory with {other.path}, and loading gives them different values; give "
+                    "each a tensor of its own first"
+                )
+
+
+def _digest(tensor: Tensor) -> int:
+    total = 0
+    for chunk in torch.split(tensor.reshape(-1), _CHUNK_BYTES // tensor.element_size()):
+        total = zlib.crc32(_to_host(chunk), total)
+    return total
+
+
+def _contents(table: Any) -> Iterable[object]:
+    return chain.from_iterable(table.items()) if isinstance(table, dict) else list(table)
+
+
 def _put_back(slot: Slot) -> None:
     slot.tensor.data = slot.memory
     if slot.current() is not slot.tensor:
@@ -149,11 +192,16 @@ def _put_back(slot: Slot) -> None:
 
 
 def _tables(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    """The module's attributes, and those of them that are containers."""
+    """The module's attributes, and the containers among them and in those."""
     yield "", vars(module)
-    for name, value in vars(module).items():
-        if type(value) in (dict, list, tuple) or name in ("_parameters", "_buffers"):
-            yield "" if name in ("_parameters", "_buffers") else name, value
+    found = [("" if name in ("_parameters", "_buffers") else name, value) for name, value in vars(module).items()]
+    found, seen = [(path, value) for path, value in found if path not in _HOOKS], {id(vars(module))}
+    for path, table in found:  # It grows.
+        if isinstance(table, _CONTAINERS) and id(table) not in seen:
+            seen.add(id(table))
+            yield path, table
+            items = table.items() if isinstance(table, dict) else enumerate(table)
+            found += [(f"{path}.{key}", value) for key, value in items if isinstance(value, _CONTAINERS)]
 
 
 def _has_memory(tensor: Tensor) -> bool:
