@@ -28,6 +28,7 @@ pytestmark = pytest.mark.timeout(900)
 
 MANUAL = Path(__file__).parents[2] / "docs/sglang.md"
 KEY = "for-this-test"
+LONG = 200  # Tokens. They take far longer than a swap needs to pause the engine.
 SMALL = {
     "attention_backend": "torch_native",
     "device": "cpu",
@@ -139,6 +140,7 @@ def follow_and_reload(engine, kind, folder, store, ask, reload):
         model.save_pretrained(folder)
         reload()
         assert scores(ask()) == answer
+    return answers[1]
 
 
 def test_a_mixture_of_experts(tmp_path, store):
@@ -173,18 +175,43 @@ def serving(folder):
         server.wait()
 
 
-def post(url, question):
+def send(url, question):
     request = urllib.request.Request(
         url, json.dumps(question).encode(), {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
     )
-    with urllib.request.urlopen(request, timeout=120) as response:
+    return urllib.request.urlopen(request, timeout=120)
+
+
+def post(url, question):
+    with send(url, question) as response:
         return json.load(response)
+
+
+def swap_under_a_request(url, store, channel, seed, **options):
+    """The last word on a long request, which has begun before the swap."""
+    question = {"input_ids": [1, 2], "sampling_params": QUESTION["sampling_params"] | {"max_new_tokens": LONG}}
+    with (
+        Follower(url, channel, store=store, api_key=KEY, **options) as follower,
+        ws.Sender(make_model("llama", seed, num_key_value_heads=2), channel, store=store) as sender,
+    ):
+        follower.wait(sender.sync().version)
+        with send(f"{url}/generate", question | {"stream": True}) as stream:
+            assert stream.readline().startswith(b"data: {")
+            assert follower.swap() == 1
+            return json.loads([line for line in stream if line.startswith(b"data: {")][-1][6:])["meta_info"]
 
 
 def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
     monkeypatch.setenv("SGLANG_CPU_OMP_THREADS_BIND", "|".join(map(str, sorted(os.sched_getaffinity(0))[:2])))
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # SGLang would compile its vocabulary's mask.
+    # With one KV head, SGLang pads the heads for the CPU, and then cannot load even from disk.
     make_model("llama", 0, num_key_value_heads=2).save_pretrained(tmp_path)
     with serving(tmp_path) as url:
         reload = partial(post, f"{url}/update_weights_from_disk", {"model_path": str(tmp_path), "load_format": "auto"})
-        follow_and_reload(url, "llama", tmp_path, store, partial(post, f"{url}/generate", QUESTION), reload)
+        second = follow_and_reload(url, "llama", tmp_path, store, partial(post, f"{url}/generate", QUESTION), reload)
+
+        kept = swap_under_a_request(url, store, "kept", 3, keep_cache=True)
+        assert (kept["completion_tokens"], kept["weight_version"]) == (LONG, "1")
+        assert swap_under_a_request(url, store, "aborted", 4, requests="abort")["finish_reason"]["type"] == "abort"
+        assert swap_under_a_request(url, store, "continued", 2)["completion_tokens"] == LONG
+        assert scores(post(f"{url}/generate", QUESTION)) == second
