@@ -26,7 +26,7 @@ from weightsync.rollout.modes import Mode, make_buffers
 from weightsync.rollout.monitor import Monitor
 from weightsync.shard import Shard, with_scales
 from weightsync.weights import Watch, Weights
-from weightsync.weights.scales import check_cuts
+from weightsync.weights.scales import check_cuts, owners
 
 
 class Receiver:
@@ -174,8 +174,12 @@ class Receiver:
         return served.version
 
     def _shards(self) -> list[Shard]:
+        shards = self._watch.shards()
+        weights = owners(shards)  # Scales are frozen with their weight, and never without it.
         shards = [
-            each for each in self._watch.shards() if not any(fnmatchcase(each.name, glob) for glob in self._frozen)
+            each
+            for each in shards
+            if not any(fnmatchcase(weights.get(each.name, each.name), glob) for glob in self._frozen)
         ]
         check_cuts(shards, self._weights)
         shards = with_scales(shards)

@@ -15,6 +15,8 @@ SOURCE_DTYPES = [DTYPES.index(name) for name in ("float16", "bfloat16", "float32
 BLOCK = (128, 128)
 # As in checkpoints: `weight` has its scales in `weight_scale_inv`.
 SCALE_SUFFIX = "_scale_inv"
+# Other formats have them in `weight_scale`. Those are never made, but must not be parted from their weight either.
+SCALE_SUFFIXES = (SCALE_SUFFIX, "_scale")
 
 _BITS = 20
 MAX_BLOCK = 2**_BITS - 1

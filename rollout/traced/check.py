@@ -44,7 +44,7 @@ class Check:
     def __init__(self, model: nn.Module, catalog: Catalog, frozen: Sequence[str], padded: Sequence[str]) -> None:
         self._model, self._catalog, self._slots = model, catalog, state.slots(model)
         self.device = next(slot.memory.device for slot in self._slots if slot.is_parameter)
-        self._frozen = {name for name in catalog if _matches(name, frozen) or _matches(_weight(name), frozen)}
+        self._frozen = {name for name in catalog if _matches(_weight(name), frozen)}
         self._live = [name for name in catalog if name not in self._frozen]
         exempt = {slot.memory.data_ptr() for slot in self._slots if _matches(slot.path, frozen)}
         self._wanted = [slot for slot in self._slots if slot.is_parameter and slot.memory.data_ptr() not in exempt]

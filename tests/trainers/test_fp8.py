@@ -228,7 +228,7 @@ def test_fp8_that_trainers_have_cut_through_its_blocks_arrives_with_its_scales(c
         (lambda: whole((8, 8)), lambda: [whole((8, 8), pow2=True)], "w: it is quantised in 8x8 blocks .* with pow2"),
         (lambda: whole((8, 8)), lambda: [whole((7, 8))], "w: it is quantised in 8x8 blocks .* wants 7x8"),
         (whole, lambda: [whole((8, 8)), whole((7, 8))], "give all the same BlockFP8"),
-        (whole, lambda: [whole((8, 8)), whole()], "w: it is block FP8 .* would lose its scales"),
+        (whole, lambda: [whole((8, 8)), whole()], "w: it is quantised .* would lose its scales"),
         (lambda: weights(0, dtype=torch.float64), lambda: [whole((8, 8))], "cannot be made of the trainers' float64"),
         (lambda: by_rows(2)[0], lambda: [whole((8, 8))], r"w: .*10:20"),
     ],
@@ -237,6 +237,21 @@ def test_formats_that_cannot_be_served_are_refused(channel, source, replica, fau
     channel.replica("a", replica())
     with pytest.raises(ws.PlanError, match=fault):
         channel.sender(source()).sync()
+
+
+@pytest.mark.parametrize("end", ["_scale_inv", "_scale"])
+def test_scales_cannot_be_frozen_without_their_weight(channel, end):
+    served = dict(zip(("l.weight", f"l.weight{end}"), quantised(torch.ones(8, 8), (4, 4)), strict=True))
+    channel.receiver(served, frozen=f"*{end}")
+    with pytest.raises(ws.PlanError, match=rf"l\.weight{end}: no trainer has this name.*BlockFP8"):
+        channel.sender({"l.weight": torch.ones(8, 8)}).sync()
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.int8])
+def test_other_formats_are_not_cast_without_their_scales(channel, dtype):
+    channel.receiver({"w": torch.zeros(8, 8)})
+    with pytest.raises(ws.PlanError, match=r"w: .*would lose its scales"):
+        channel.sender({"w": torch.ones(8, 8).to(dtype), "w_scale": torch.ones(8, 1)}).sync()
 
 
 def test_a_block_that_the_trainers_hold_only_part_of_is_refused(channel):

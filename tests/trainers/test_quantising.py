@@ -58,7 +58,7 @@ def test_a_trainer_that_holds_fp8_sends_it_as_it_is(channel):
 
 def test_fp8_is_not_cast_without_its_scales(channel):
     channel.receiver(trained(0, SHAPES))
-    with pytest.raises(ws.PlanError, match=r"w: it is block FP8 on the trainers.* would lose its scales"):
+    with pytest.raises(ws.PlanError, match=r"w: it is quantised on the trainers.* would lose its scales"):
         channel.sender(rollout()).sync()
 
 

@@ -22,7 +22,7 @@ def explain_missing(missing: Sequence[str], offered: Sequence[str]) -> list[str]
     nearest = _nearest(missing, offered) if missing and offered else [None] * len(missing)
     return [
         f"{name}: no trainer has this name{_hint(name, near)}; "
-        + (_SCALE_REMEDY if name.endswith(SCALE_SUFFIX) else _REMEDY)
+        + (_SCALE_REMEDY if name.endswith((SCALE_SUFFIX, "weight_scale")) else _REMEDY)
         for name, near in zip(missing, nearest, strict=True)
     ]
 

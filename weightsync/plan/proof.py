@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from weightsync import fp8
-from weightsync._native.copies import CASTABLE, DTYPES
+from weightsync._native.copies import CASTABLE, DTYPES, ITEMSIZES
 from weightsync.errors import PlanError
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import rows_equal
@@ -116,6 +116,7 @@ class _Faults:
             )
             if len(theirs) == 2 and theirs[1:] == ours[1:] and theirs[0] > ours[0]:
                 remedy += f"; if it is a vocabulary that Megatron has padded, set `model.config.vocab_size = {ours[0]}`"
+                remedy += " before making the Sender"
             self._found[key] = f"its full shape is {theirs} on the trainers but {ours} on rollout rank {rank}; {remedy}"
 
     def _check_ties(self, rank: int, wanted: Manifest, demand: Demand) -> None:
@@ -170,12 +171,12 @@ class _Faults:
             self._found[key] = (
                 f"it is quantised in {held} for this replica, but a rank wants {asked}; give all the same BlockFP8"
             )
-        widened = rows[(dtypes == fp8.DTYPE) & (wanted.dtypes[rows] != fp8.DTYPE)]
+        widened = rows[(ITEMSIZES[dtypes] == 1) & (wanted.dtypes[rows] != dtypes)]
         for key, _ in self._new("format", wanted.names, widened):
-            if self._sources.find([key[0] + fp8.SCALE_SUFFIX])[0] >= 0:
+            if self._sources.find([key[0] + end for end in fp8.SCALE_SUFFIXES]).max() >= 0:
                 self._found[key] = (
-                    "it is block FP8 on the trainers, or on another rank of this replica, and a cast would lose its "
-                    "scales; give the rollout's Shard float8_e4m3fn and a BlockFP8, or dequantise it on the trainers"
+                    "it is quantised on the trainers, or for another rank of this replica, and a cast would lose its "
+                    "scales; give the rollout the same dtype and scales, or dequantise it on the trainers"
                 )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from weightsync.errors import PlanError
-from weightsync.fp8 import BLOCK, SCALE_SUFFIX, Format
+from weightsync.fp8 import BLOCK, SCALE_SUFFIX, SCALE_SUFFIXES, Format
 from weightsync.shard import BlockFP8, Shard
 
 
@@ -29,6 +29,11 @@ def attach(shards: list[Shard], weights: object) -> list[Shard]:
                 joined.update(zip(values, pairs, strict=True))
     absorbed = {shard.name + SCALE_SUFFIX for shard in joined}
     return [joined.get(shard) or shard for shard in shards if shard.name not in absorbed]
+
+
+def owners(shards: Sequence[Shard]) -> dict[str, str]:
+    """For each name under which scales may be listed by themselves, the name of their weight."""
+    return {each.name + end: each.name for each in shards if each.tensor.itemsize == 1 for end in SCALE_SUFFIXES}
 
 
 def check_cuts(shards: Sequence[Shard], weights: object) -> None:
