@@ -8,7 +8,7 @@ A message is little-endian:
 
 import logging
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 import numpy as np
@@ -32,7 +32,7 @@ _PER_MESSAGE = (MAX_MESSAGE_BYTES - _HEADER.size) // 4
 class Exchange:
     """Its methods are called inside `with station:`."""
 
-    def __init__(self, station: Station, rank: int, peers: Sequence[Peer]) -> None:
+    def __init__(self, station: Station, rank: int, peers: Mapping[int, Peer]) -> None:
         self._station, self._rank, self._peers = station, rank, peers
         self._links: dict[int, Link] = {}
         self._last_sent: dict[int, Future[None]] = {}

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 from weightsync._native.copies import Copies
 from weightsync.channel.descriptors import LINKS_PER_ROUTE, require_links
@@ -15,7 +15,6 @@ from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Descriptor, Link
 from weightsync.errors import TransportError, WeightSyncError
-from weightsync.manifest import Manifest
 from weightsync.plan.parts import Part
 from weightsync.protocol.messages import Failure, Peer, Write
 from weightsync.trainers.briefing import Briefer, Briefing, Charge
@@ -54,12 +53,6 @@ class Survey(NamedTuple):
     part: Part
     placement: Placement
     peers: list[Peer]
-
-
-class _Wanted(NamedTuple):
-    """All that a scan needs of a rollout rank's manifest."""
-
-    digest: str
 
 
 @dataclass(eq=False)
@@ -314,7 +307,7 @@ class Routes:
         return routes
 
     def _cut(self, replica: _Replica, rank: int, supplied: Placement, transport: str) -> Cut:
-        wanted = cast("Manifest", _Wanted(replica.charge.result().group.members[rank].manifest))
+        wanted = replica.charge.result().group.members[rank].manifest
         cut = replica.cuts[rank] = self._scans.cut(replica.routes[rank], wanted, supplied, transport)
         return cut
 

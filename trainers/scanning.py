@@ -14,7 +14,6 @@ from weightsync._native import copies as records
 from weightsync._native.copies import Copies
 from weightsync.deltas import Baseline, Scanner, Voucher
 from weightsync.errors import TransportError
-from weightsync.manifest import Manifest
 from weightsync.places import Place
 from weightsync.plan import pieces as cutting
 from weightsync.trainers.placement import Placement
@@ -156,14 +155,14 @@ class Scans:
         """Within a host, a copy is quicker than a comparison."""
         return self._delta if isinstance(self._delta, bool) else transport != "shm"
 
-    def cut(self, route: Copies, wanted: Manifest, placement: Placement, transport: str) -> Cut:
+    def cut(self, route: Copies, wanted: str, placement: Placement, transport: str) -> Cut:
         """It lives, and so does its baseline, for as long as somebody holds it."""
         cuts, baseline = self._cuts.setdefault(placement, WeakValueDictionary()), self.keeps_baseline(transport)
-        if not (cut := cuts.get((wanted.digest, baseline))):
-            cut = cuts[wanted.digest, baseline] = Cut(self._sections(route, wanted, placement, baseline))
+        if not (cut := cuts.get((wanted, baseline))):
+            cut = cuts[wanted, baseline] = Cut(self._sections(route, wanted, placement, baseline))
         return cut
 
-    def _sections(self, route: Copies, wanted: Manifest, placement: Placement, baseline: bool) -> list[Section]:
+    def _sections(self, route: Copies, wanted: str, placement: Placement, baseline: bool) -> list[Section]:
         copies, places = placement.resolve(route)
         limit_bytes = cutting.piece_bytes(int(records.nbytes(route).sum()))
         is_frozen = placement.is_frozen(route["src"]) & (not baseline)
@@ -181,7 +180,7 @@ class Scans:
                     sections.append(Section(place, pieces))
         return sections
 
-    def _with_baseline(self, wanted: Manifest, pieces: list[Copies], place: Place) -> Section:
+    def _with_baseline(self, wanted: str, pieces: list[Copies], place: Place) -> Section:
         home = None if self._delta == "host" else place
         try:
             scan = self._shared(wanted, pieces, "kept", lambda: Baseline(pieces, home))
@@ -194,9 +193,9 @@ class Scans:
         dense = [scan.baseline.dense(index) for index in range(len(pieces))]
         return Section(scan.baseline.place, dense, scan, scan.baseline.scanner(pieces, place))
 
-    def _shared(self, wanted: Manifest, pieces: list[Copies], kind: str, make: Callable[[], Baseline | None]) -> Scan:
+    def _shared(self, wanted: str, pieces: list[Copies], kind: str, make: Callable[[], Baseline | None]) -> Scan:
         """By where the pieces land, which outlasts any move of the weights."""
-        joined, key = np.concatenate(pieces), hashlib.sha256(f"{kind} {wanted.digest}".encode())
+        joined, key = np.concatenate(pieces), hashlib.sha256(f"{kind} {wanted}".encode())
         for column in (joined["dst"], joined["dst_dtype"], joined["shape"], joined["dst_strides"]):
             key.update(column.tobytes())
         if not (scan := self._scans.get(key.digest())):

@@ -1,9 +1,8 @@
 """What a trainer rank's routes read: its weights as they are, or with some of them quantised."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import cast
 from weakref import WeakValueDictionary
 
 from weightsync.channel.station import Station
@@ -49,7 +48,7 @@ class Supplies:
     def __init__(self, station: Station, rank: int, own: Manifest, neighbours: Mapping[int, Peer]) -> None:
         self.own = own
         self._station, self._rank = station, rank
-        self._exchange = Exchange(station, rank, cast("Sequence[Peer]", neighbours))
+        self._exchange = Exchange(station, rank, neighbours)
         self._supplies: WeakValueDictionary[int, Supply] = WeakValueDictionary()
 
     def follow(self, own: Manifest) -> None:
