@@ -10,6 +10,7 @@
 #   make simulate run the protocol under 100,000 seeds of faults;  ARGS='--seed 7' replays one
 #   make chaos    kill, freeze and cut off real processes;  ARGS='--faults 20 --seed 1'
 #   make soak     check that 10,000 syncs leak nothing;     ARGS='--syncs 1000'
+#   make drift    train for 1,000 steps with deltas, relays and faults;  ARGS='--steps 200'
 #   make sanitize run the native code's tests under AddressSanitizer and UBSan
 #   make lint     ruff and mypy
 #   make clean    remove all that was built, but not .venv
@@ -17,7 +18,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak sanitize lint libfabric libibverbs clean FORCE
+.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -41,6 +42,7 @@ test-gpu: .venv/dev.done build/native.done
 test-vllm: libfabric build/headers.sum
 	@[ -x "$(VLLM)/bin/python" ] || { echo "error: set VLLM to a virtual environment that has vLLM" >&2; exit 1; }
 	scripts/overlay-venv $(VLLM)/bin/python build/vllm
+	build/vllm/bin/python -m pip install --quiet peft trl 'ray[default]'
 	-build/vllm/bin/python -m tests.vllm.download
 	scripts/isolate build/vllm/bin/python -m pytest --confcutdir=tests/vllm tests/vllm $(ARGS)
 
@@ -58,6 +60,9 @@ chaos: libfabric .venv/dev.done build/native.done
 
 soak: libfabric .venv/dev.done build/native.done
 	scripts/isolate $(BIN)/python -m tests.chaos.soak $(ARGS)
+
+drift: libfabric .venv/dev.done build/native.done
+	scripts/isolate $(BIN)/python -m tests.chaos.drift $(ARGS)
 
 sanitize: libfabric .venv/dev.done
 	scripts/sanitize $(ARGS)

@@ -148,13 +148,23 @@ def test_grouped_qkv_rows_are_sorted_into_q_then_k_then_v(channel):
 
 
 def test_kv_heads_are_repeated_on_neighbouring_ranks(channel, transport):
-    source, served = split(trained(0, {"k": (8, 32)}), 2), [sentinels(4, 32) for _ in range(4)]
-    shards = [[ws.Shard("k", tensor, (8, 32), (4 * (rank // 2), 0))] for rank, tensor in enumerate(served)]
+    shapes = {"k": (8, 32), "k_bias": (8,), "k_norm": (8,)}
+    served = {name: [sentinels(4, *shape[1:]) for _ in range(4)] for name, shape in shapes.items()}
+    shards = [
+        [
+            ws.Shard(name, served[name][rank], shape, (4 * (rank // 2), 0)[: len(shape)])
+            for name, shape in shapes.items()
+        ]
+        for rank in range(4)
+    ]
+    source = split(trained(0, shapes), 2)
     trainers, replica = channel.trainers(source), channel.replica("a", shards)
     for version in VERSIONS:
         train(source, version)
         deliver(trainers, replica)
-        assert_same_bits(torch.stack(served), values("k", (8, 32), version).view(2, 4, 32)[[0, 0, 1, 1]])
+        for name, shape in shapes.items():
+            heads = values(name, shape, version).unflatten(0, (2, 4))
+            assert_same_bits(torch.stack(served[name]), heads[[0, 0, 1, 1]], name)
 
 
 @pytest.mark.parametrize("mode", MODES)
