@@ -21,6 +21,9 @@ from weightsync.rollout.relay import Relay
 
 logger = logging.getLogger(__name__)
 
+# `close` waits for the patches of this many notes.
+NOTES_AT_ONCE = 16
+
 
 @dataclass(eq=False)
 class _Stream:
@@ -41,7 +44,7 @@ class _Arrival:
     bases: dict[int, Memory]
     refuse: Callable[[Failure], None]
     streams: dict[int, _Stream] = field(default_factory=dict)
-    patches: deque[tuple[_Stream, bytes | memoryview]] = field(default_factory=deque)
+    patches: deque[tuple[_Stream, list[bytes | memoryview]]] = field(default_factory=deque)
     patchers: dict[int, Patcher] = field(default_factory=dict)
 
 
@@ -109,7 +112,7 @@ class Streams:
                 imm = notes.piece_immediate(note.writer, stream.pieces)
                 stream.pieces, landed = stream.pieces + 1, self._counter.expect(imm)
         if note.kind == Kind.PATCH:
-            arrival.patches.append((stream, note.body))
+            arrival.patches.append((stream, notes.decode_patches(note.body)))
             self._worker.submit(partial(self._apply, arrival))
         elif note.kind == Kind.DENSE:
             landed.add_done_callback(partial(self._piece_landed, arrival, stream, imm, note.body))
@@ -135,13 +138,14 @@ class Streams:
     def _apply(self, arrival: _Arrival) -> None:
         """On the worker's thread: all the patches that are waiting, since a GPU takes many at a time."""
         while arrival.patches:
-            waiting = [arrival.patches.popleft() for _ in range(min(len(arrival.patches), _PATCHES_AT_ONCE))]
+            waiting = [arrival.patches.popleft() for _ in range(min(len(arrival.patches), NOTES_AT_ONCE))]
             with self._storing:
                 if self._arrival is not arrival:
                     return
                 try:
                     for base in {stream.base for stream, _ in waiting} if self.fits else ():
-                        self._patcher(arrival, base).apply([patch for stream, patch in waiting if stream.base == base])
+                        patches = [patch for stream, some in waiting if stream.base == base for patch in some]
+                        self._patcher(arrival, base).apply(patches)
                 except Exception as error:  # The streams go on, for the sake of the replicas behind this one.
                     logger.warning("version %d must be sent dense: %s", arrival.offer.version, error)
                     self.fits = False
@@ -167,7 +171,3 @@ class Streams:
         with self._station:
             if self._arrival is arrival and not self._station.closed:
                 arrival.refuse(Failure.of(error))
-
-
-# `close` waits for this many, which is about 30 ms on a CPU.
-_PATCHES_AT_ONCE = 32

@@ -65,9 +65,10 @@ class Stream:
         if not self._notes:
             self._note(Kind.START, notes.encode_start(self._order.base, self._chain))
         fits = section.scan and section.scan.fits(self._order.base)
+        for body in notes.encode_patches(patch for patches in found if fits for patch in patches or ()):
+            self.nbytes += self._note(Kind.PATCH, body)
         for index, patches in enumerate(found, self._heard[section]):
             if fits and patches is not None:
-                self.nbytes += sum(self._note(Kind.PATCH, patch) for patch in patches)
                 continue
             batch, whereabouts = self._course.dense(section, index)
             self._futures.append(batch.submit(imm=notes.piece_immediate(self._writer, self._dense_pieces)))

@@ -6,13 +6,14 @@ last note has been dealt with. A relay passes every note on unchanged. Each star
     "NOTES", kind u8, attempt u8, trainer rank u16, number u32, version u64
 
     START   the base version u64, then as JSON the regions of the chain, from the first replica on
-    PATCH   one patch (deltas/), to be applied to the base
+    PATCH   patches (deltas/) to apply to the base, each after its length u32
     DENSE   a piece has been written, with the immediate `piece_immediate`. For a relay, its copies follow, deflated
     END     nothing
 """
 
 import struct
 import zlib
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple, Self
 
@@ -20,7 +21,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from weightsync._native.copies import COPY, Copies
-from weightsync.engine import Descriptor
+from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.errors import TransportError
 
 PREFIX = b"NOTES"
@@ -30,6 +31,7 @@ MAX_PIECES = 1 << 18
 
 _HEADER = struct.Struct("<5sBBHIQ")
 _BASE = struct.Struct("<Q")
+_LENGTH = struct.Struct("<I")
 _CHAIN = TypeAdapter(list[Descriptor])
 
 
@@ -70,6 +72,29 @@ def decode_start(body: bytes | memoryview) -> tuple[int, list[Descriptor]]:
         return _BASE.unpack_from(body)[0], _CHAIN.validate_json(bytes(body[_BASE.size :]))
     except (struct.error, ValidationError):
         raise _malformed() from None
+
+
+def encode_patches(patches: Iterable[bytes]) -> Iterator[bytes]:
+    """As few bodies as will hold them in order."""
+    body = bytearray()
+    for patch in patches:
+        if _HEADER.size + len(body) + _LENGTH.size + len(patch) > MAX_MESSAGE_BYTES:
+            yield bytes(body)
+            body.clear()
+        body += _LENGTH.pack(len(patch))
+        body += patch
+    if body:
+        yield bytes(body)
+
+
+def decode_patches(body: bytes | memoryview) -> list[bytes | memoryview]:
+    patches, start = [], 0
+    while start < len(body):
+        first = start + _LENGTH.size
+        if (start := first + int.from_bytes(body[start:first], "little")) > len(body):
+            raise _malformed()
+        patches.append(body[first:start])
+    return patches
 
 
 def encode_piece(piece: Copies) -> bytes:

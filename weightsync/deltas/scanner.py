@@ -13,6 +13,9 @@ from weightsync.engine.limits import available_memory
 from weightsync.errors import TransportError
 from weightsync.places import Place
 
+# At 1% changed, its patches nearly fill a message, and scanning it takes about a millisecond.
+HOST_BATCH_BYTES = 8 << 20
+
 
 class Scanner(Protocol):
     """Whoever runs it keeps the sources alive, and unchanged meanwhile."""
@@ -62,11 +65,9 @@ class Voucher:
 
 
 class HostScanner:
-    stride = 1
-
     def __init__(self, pieces: Pieces, baselines: Ints | None, owner: object) -> None:
         self._pieces, self._baselines, self._owner = pieces, baselines, owner
-        self._copies = native.Copies(pieces.copies)
+        self._copies, self.stride = native.Copies(pieces.copies), pieces.stride(HOST_BATCH_BYTES)
         self._filling = pieces.copies[:0] if baselines is None else pieces.packing(baselines)
 
     def run(self, first: int, stop: int, compare: bool = True) -> list[list[bytes] | None]:

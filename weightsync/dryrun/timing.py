@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from weightsync.dryrun.links import Flows, Seconds, simulate
+from weightsync.engine import MAX_MESSAGE_BYTES
 from weightsync.manifest import Ints, Manifest, Mask
 from weightsync.plan import Traffic
 from weightsync.plan.order import write_order
@@ -18,9 +19,13 @@ from weightsync.plan.pieces import piece_bytes
 WRITE_SECONDS = 2e-6
 HANDSHAKE_SECONDS = 1e-3
 MEMORY_BYTES_PER_SECOND = 1e12
-# A rank's Python for one piece of a delta, or of a route that is relayed. For a patch on a 2.6 GHz Xeon, the sender
+# A rank's Python for one note of a delta, or for a piece of a route that is relayed. On a 2.6 GHz Xeon, the sender
 # took 28 us of CPU and the receiver 15.
 PIECE_SECONDS = 20e-6
+# The host codes the bits of each changed value, on one core, also for a GPU. Measured on that Xeon.
+ENCODE_SECONDS, DECODE_SECONDS = 4.8e-9, 2.8e-9
+# What a GPU scans at a time. Its patches share notes.
+SCAN_BYTES = 32 << 20
 # What a changed value costs beyond the logarithm of the gap before it, which makes 11 bits at 1%.
 DELTA_BITS = 11 - math.log2(100)
 # What the engine sends on one link before the next has its turn.
@@ -39,6 +44,9 @@ class Cargo:
     """By trainer rank: the weights and the baseline, once for rollout ranks that are alike. 0 unless it is a delta."""
     digested_bytes: Ints
     """By rollout rank."""
+    encoded: Ints
+    decoded: Ints
+    """The changed values, by trainer rank and by rollout rank."""
 
     @classmethod
     def of(cls, dense: Traffic, replica: Sequence[Manifest], changed: float | None) -> Self:
@@ -46,13 +54,16 @@ class Cargo:
         counts = np.array([-(-size // piece_bytes(size)) for size in sizes.tolist()], np.int64)
         pieces = counts[size_of].reshape(dense.nbytes.shape)
         if changed is None:
-            senders, receivers = dense.nbytes.shape
-            return cls(dense.nbytes, dense.writes, pieces, np.zeros(senders, np.int64), np.zeros(receivers, np.int64))
+            senders, receivers = (np.zeros(count, np.int64) for count in dense.nbytes.shape)
+            return cls(dense.nbytes, dense.writes, pieces, senders, receivers, senders, receivers)
         bits = changed * (DELTA_BITS - math.log2(changed)) if changed else 0
         nbytes = np.minimum(np.ceil(dense.values * bits / 8).astype(np.int64), dense.nbytes)
         distinct = list({wanted: rank for rank, wanted in enumerate(replica)}.values())
         scanned = (dense.read_bytes + dense.nbytes)[:, distinct].sum(axis=1)
-        return cls(nbytes, pieces, pieces, scanned, dense.nbytes.sum(axis=0))
+        notes = np.maximum(-(-nbytes // MAX_MESSAGE_BYTES), -(-dense.nbytes // SCAN_BYTES))
+        values = np.ceil(dense.values * changed).astype(np.int64) * (nbytes < dense.nbytes)
+        coded = values[:, distinct].sum(axis=1), values.sum(axis=0)
+        return cls(nbytes, notes, notes, scanned, dense.nbytes.sum(axis=0), *coded)
 
     @property
     def has_route(self) -> Mask:
@@ -69,15 +80,23 @@ class Sync:
     """What each trainer rank reads and stores to make FP8."""
 
     def seconds(self, link_gbps: float) -> float:
-        digested = [0 * self.quantised_bytes, *(np.tile(cargo.digested_bytes, count) for cargo, count in self.chains)]
-        checks = np.concatenate(digested) / MEMORY_BYTES_PER_SECOND
-        ends = simulate(Flows.join(*self._flows(link_gbps * 1e9 / 8)), len(checks))
+        """A rollout rank decodes while it receives, but ends no sooner than if all had come at the start."""
+        cargoes, idle = [cargo for cargo, count in self.chains for _ in range(count)], 0 * self.quantised_bytes
+        checks = np.concatenate([idle, *(each.digested_bytes for each in cargoes)]) / MEMORY_BYTES_PER_SECOND
+        decoding = np.concatenate([idle, *(each.decoded for each in cargoes)]) * DECODE_SECONDS
+        flows = Flows.join(*self._flows(link_gbps * 1e9 / 8))
+        ends = np.maximum(simulate(flows, len(checks)), self._ready_at().min() + decoding)
         return HANDSHAKE_SECONDS + float((ends + checks).max())
 
+    def _ready_at(self) -> Seconds:
+        """When each trainer rank has quantised, scanned and encoded."""
+        cargoes = {cargo for cargo, _ in self.chains}
+        read_s = (self.quantised_bytes + sum(cargo.scanned_bytes for cargo in cargoes)) / MEMORY_BYTES_PER_SECOND
+        return np.asarray(read_s + sum(cargo.encoded for cargo in cargoes) * ENCODE_SECONDS)
+
     def _flows(self, bytes_per_second: float) -> Iterator[Flows]:
-        """Each replica's. A trainer rank first quantises and scans, and then gives each route its first turn."""
-        scanned = sum(cargo.scanned_bytes for cargo in {cargo for cargo, _ in self.chains})
-        free_at = (self.quantised_bytes + scanned) / MEMORY_BYTES_PER_SECOND
+        """Each replica's. Once it is ready, a trainer rank gives each route its first turn."""
+        free_at = self._ready_at()
         first_rank, first_flow = len(free_at), 0
         for cargo, length in self.chains:
             orders = write_order(cargo.has_route)

@@ -55,12 +55,12 @@ def test_senders_that_all_start_at_one_receiver_leave_the_others_idle(monkeypatc
 def test_a_delta_is_scanned_sent_and_digested():
     delta = cargo([[100 * GB]], changed=0.01)
     assert delta.nbytes.item() == pytest.approx(50 * GB * 0.01 * 11 / 8)
-    wire = delta.nbytes.item() / GB + delta.writes.item() * timing.WRITE_SECONDS
+    wire = delta.nbytes.item() / GB
     scan, digest = 300 * GB / timing.MEMORY_BYTES_PER_SECOND, 100 * GB / timing.MEMORY_BYTES_PER_SECOND
-    assert seconds((delta, 1)) == pytest.approx(scan + wire + digest, rel=0.005)
-    assert seconds((delta, 1), (delta, 1)) == pytest.approx(scan + 2 * wire + digest, rel=0.005)
-    pieces = delta.pieces.item() * timing.PIECE_SECONDS
-    assert seconds((delta, 1), gbps=8000) == pytest.approx(scan + pieces + digest, rel=0.005)
+    scan, decoding = scan + 0.5 * GB * timing.ENCODE_SECONDS, 0.5 * GB * timing.DECODE_SECONDS
+    assert seconds((delta, 1), gbps=0.8) == pytest.approx(scan + 10 * wire + digest, rel=0.005)
+    assert seconds((delta, 1), (delta, 1), gbps=0.8) == pytest.approx(scan + 20 * wire + digest, rel=0.005)
+    assert seconds((delta, 1), gbps=8000) == pytest.approx(scan + decoding + digest, rel=0.005)
 
 
 def test_rollout_ranks_that_are_alike_share_a_scan():
