@@ -86,7 +86,7 @@ class Follower:
         )
         self._notice, self._calls = Notice(), 0
         self._lock = threading.RLock()
-        self._is_closed = self._must_stop = False
+        self._is_closed = self._must_stop = self._must_resume = False
         self._peek(None)
 
     @property
@@ -203,6 +203,7 @@ class Follower:
             self._lock.release()
 
     def _wake_weights(self) -> None:
+        self._must_resume = False  # Not before the cache's memory is back.
         if self._control.is_sleeping():
             self._control.wake(["weights"])
         self._peek(None)  # If the weights have moved, the workers join again, before the trainer looks for them.
@@ -237,6 +238,10 @@ class Follower:
         self._calls += 1
         join = replace(self._join, call=self._calls, min_version=min_version, waited_s=waited_s, patience_s=timeout)
         self._ask(self._control.join, vars(join))
+        if self._must_resume and not self._notice.is_torn:  # A load failed unanswered, but spoiled nothing.
+            self._control.label(str(self.version))
+            self._control.resume()
+            self._must_resume = False
         if not is_content:
             self._notice.check()
         return self._notice.ready
@@ -254,6 +259,7 @@ class Follower:
                 raise
             raise WeightSyncError(f"version {version} was not loaded, since vLLM failed to pause: {error}") from error
         self._calls += 1
+        self._must_resume = False
         self._notice = self._notice.model_copy(update={"is_torn": True})  # Until the workers say otherwise.
         try:
             self._ask(self._control.load, vars(Load(version, timeout, self._calls)))
@@ -261,6 +267,7 @@ class Follower:
             self._notice = Notice(version=version)
         except WeightSyncError as error:
             if self._notice.is_torn or is_blank:
+                self._must_resume = not is_blank
                 error.add_note(f"Meanwhile, {_TORN}.")
             else:
                 resume()

@@ -105,6 +105,19 @@ def test_an_engine_resumes_though_the_answer_to_its_load_is_lost(llm, moe, sende
         assert (follower.swap(), follower.step) == (1, 5)
 
 
+def test_an_engine_resumes_once_it_is_known_that_a_failed_load_wrote_nothing(llm, moe, sender, store, monkeypatch):
+    with Follower(llm, store=store) as follower:
+        sender.sync()
+        with monkeypatch.context() as patch:
+            patch.setattr(llm, "start_weight_update", None)
+            with pytest.raises(ws.WeightSyncError, match="vLLM failed"):
+                follower.swap()
+        assert llm.llm_engine.is_sleeping()
+        assert (follower.swap(), ask(llm)) == (1, moe.answers[0])
+        llm.sleep(level=0)
+        assert (follower.swap(), llm.llm_engine.is_sleeping()) == (1, True)
+
+
 def test_waits_end_as_a_receivers_do_and_never_pause(llm, moe, sender, store):
     with Follower(llm, store=store) as follower:
         assert follower.swap() == 0
