@@ -38,6 +38,8 @@ class Plan:
     """For each target, its offset in its storage, in bytes, that the parts' views assume."""
     frozen: set[str]
     """vLLM's tensors that no version writes."""
+    frozen_layers: set[str]
+    """The modules of those, if nothing else in them is written."""
 
     @classmethod
     def of(cls, model: Any, shapes: Shapes, dtype: torch.dtype, fp8: Format | None, globs: Sequence[str]) -> Self:
@@ -52,11 +54,15 @@ class Plan:
         if written is None or frozen is None:
             if left:
                 raise PlanError(f"{type(model).__name__} does not say which weights it loads, so none can be frozen")
-            return cls(live, offsets, set())
+            return cls(live, offsets, set(), set())
         frozen |= {name for name in tensors.keys() - written if any(fnmatchcase(name, glob) for glob in globs)}
         if faults := [*_unwritten(model, written | frozen), *_inseparable(model, written, frozen)]:
             raise PlanError(faults)
-        return cls(live, offsets, frozen - written)
+        return cls(live, offsets, frozen - written, _layers(frozen) - _layers(written))
+
+
+def _layers(names: set[str]) -> set[str]:
+    return {name.rpartition(".")[0] for name in names}
 
 
 @contextmanager
@@ -156,7 +162,7 @@ def _unwritten(model: Any, covered: set[str]) -> Iterator[str]:
 def _inseparable(model: nn.Module, written: set[str], frozen: set[str]) -> Iterator[str]:
     """vLLM post-processes a layer as a whole, and doing that twice to the same bytes may spoil them."""
     plain = internals.UnquantizedLinearMethod | internals.UnquantizedEmbeddingMethod | None
-    layers = {name.rpartition(".")[0] for name in written}
+    layers = _layers(written)
     for name in sorted(frozen):
         layer = name.rpartition(".")[0]
         is_zeroed = name in written and getattr(model.get_parameter(name), "fill_on_reload", False)

@@ -53,9 +53,7 @@ class Reload:
                 model.load_weights(wholes)
         for name in self._targets | self._plan.frozen:
             internals.mark_loaded(model, name)
-        everything = model._ckpt_modules
-        frozen = {name.rpartition(".")[0] for name in self._plan.frozen}
-        frozen -= {name.rpartition(".")[0] for name in self._targets}
+        everything, frozen = model._ckpt_modules, self._plan.frozen_layers
         model._ckpt_modules = [(name, module) for name, module in everything if name not in frozen]
         try:
             internals.finish_reload(model, self._model_config, self._device)

@@ -41,6 +41,21 @@ def test_a_model_for_which_vllm_wants_whole_tensors(kind, name, tmp_path, store)
     assert [name in part.name for part in plan.parts if not part.target] == [True, True]
 
 
+def test_a_layer_with_a_whole_tensor_is_post_processed_though_its_bias_is_frozen(tmp_path, store, monkeypatch):
+    model, processed = make_model("falcon", 0, bias=True), []
+    model.save_pretrained(tmp_path)
+    shards = [each for each in ws.shards(model) if not each.name.endswith("query_key_value.bias")]
+    with (
+        running(tmp_path, load_format="auto") as llm,
+        Follower(llm, store=store, frozen="*.query_key_value.bias") as follower,
+        ws.Sender(shards, store=store) as sender,
+    ):
+        (layer,) = llm.apply_model(lambda model: model.transformer.h[0].self_attention.query_key_value)
+        monkeypatch.setattr(layer.quant_method, "process_weights_after_loading", processed.append)
+        follower.swap(sender.sync().version)
+    assert processed == [layer]
+
+
 def test_the_names_of_a_model_that_transformers_lacks_come_from_its_files(llama, tmp_path, store):
     llama.train(0)
     llama.model.save_pretrained(tmp_path)
