@@ -13,12 +13,16 @@ from weightsync.rollout.modes import Memory
 
 logger = logging.getLogger(__name__)
 
+# Nothing tells a relay that the next replica has left. One in flip mode needs each of its links every other version.
+MAX_IDLE_VERSIONS = 4
+
 
 @dataclass(eq=False)
 class _Hop:
     link: Link
     batches: dict[tuple[int, int], tuple[bytes, Batch]] = field(default_factory=dict)
     """By this rank's memory and the piece's immediate, with the piece."""
+    idle_versions: int = 0
 
 
 class Relay:
@@ -83,7 +87,9 @@ class Relay:
 
     def stop(self) -> None:
         """Before the memory is written again, or freed."""
-        if not all(each.done() for each in self._reading):
-            while self._hops:
-                self._hops.popitem()[1].link.close()
+        is_reading = not all(each.done() for each in self._reading)
+        for key, hop in list(self._hops.items()):
+            hop.idle_versions = 0 if hop is self._hop else hop.idle_versions + 1
+            if is_reading or hop.idle_versions >= MAX_IDLE_VERSIONS:
+                self._hops.pop(key).link.close()
         self._hop, self._memory, self._has_started, self._reading = None, None, False, []

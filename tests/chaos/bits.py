@@ -39,6 +39,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
+    torch.set_num_threads(1)  # Several spin for each other on a busy host.
     print(f"{arguments.model}, AdamW at {LEARNING_RATE:g}\nstep  changed       bytes  of dense  bits per change")
     all_changed = all_bytes = 0
     for step, (changed, count, nbytes) in enumerate(measure(arguments.model, arguments.steps, arguments.seed), 1):

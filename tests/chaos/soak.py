@@ -1,16 +1,23 @@
-"""`make soak`: many syncs while replicas come and go, after which no process may hold more than it did before."""
+"""`make soak`: many syncs while replicas come and go, after which no process may hold more than it did before.
+
+On a network, most of them are patches, and two of the replicas form a chain.
+"""
 
 import argparse
 import time
+from collections import Counter
 
 from tests.chaos.footprint import Footprint, measure
 from tests.faults.players import PATIENCE_S
-from tests.faults.roles import Rollout
+from tests.faults.roles import COLUMNS, TRAINER_DTYPES, Rollout
 from tests.faults.stage import Stage, serves
 from weightsync.engine import TRANSPORTS
 from weightsync.protocol.trainer_lead import TIMEOUTS_TO_EVICT
 
 SYNCS_PER_VISIT = 5
+SYNCS_PER_DENSE = 8
+ROWS = 128
+COPY_BYTES = len(TRAINER_DTYPES) * ROWS * COLUMNS * 4
 # What a process keeps for a peer that has left goes after a timeout.
 TIMEOUT_S = 5.0
 
@@ -20,7 +27,7 @@ def soak(transport, num_syncs, syncs_between_visitors, *, replaces_the_dead):
 
     A killed replica whose name nobody takes is forgotten only after many timeouts, which this then waits for.
     """
-    with Stage(transport=transport, rows=128, timeout=TIMEOUT_S) as stage:
+    with Stage(transport=transport, rows=ROWS, period=SYNCS_PER_DENSE, timeout=TIMEOUT_S) as stage:
         stage.start_store()
         channel = _Channel(stage)
         for number in range(2):  # Whatever is made on first use is made now.
@@ -32,6 +39,11 @@ def soak(transport, num_syncs, syncs_between_visitors, *, replaces_the_dead):
         while (done := channel.syncs - first) < num_syncs:
             channel.receive_visitors(done // syncs_between_visitors, replaces_the_dead)
             channel.sync(min(syncs_between_visitors, first + num_syncs - channel.syncs))
+        channel.sync(SYNCS_PER_VISIT)  # For relays to close their links to the last visitors.
+        if transport == "tcp":
+            # Four residents are of three layouts, so a dense version costs three copies only if there is a chain.
+            assert channel.copies[0] > channel.copies.total() / 2, f"too few syncs were patches: {channel.copies}"
+            assert channel.copies[3] > channel.copies[4], f"too few syncs went along a chain: {channel.copies}"
 
         deadline = time.monotonic() + TIMEOUTS_TO_EVICT * TIMEOUT_S + PATIENCE_S
         while growth := _growth(before, after := channel.footprints()):
@@ -45,15 +57,18 @@ def _growth(before, after):
 
 
 class _Channel:
-    """Two trainer ranks, a resident replica in each mode, and visitors."""
+    """Two trainer ranks, a resident replica in each mode, a twin of one, and visitors."""
 
     def __init__(self, stage):
         self.syncs = 0
+        self.copies = Counter()
+        """The syncs without a visitor, by the whole copies of the model that they cost the trainers."""
         self._stage = stage
-        self._residents = [stage.replica("flip", 2, mode="flip"), stage.replica("copy", mode="copy")]
+        self._residents = [stage.replica(name, 2, mode="flip") for name in ("flip", "twin")]
+        self._residents.append(stage.replica("copy", mode="copy"))
         self._in_place = stage.replica("inplace", mode="inplace")
         self._inn = stage.group("inn", 1)  # One process for all the visitors that close.
-        self._trainers = stage.trainers(2, min_replicas=3)
+        self._trainers = stage.trainers(2, min_replicas=4)
 
     def sync(self, count, *visitors):
         """A visitor makes up `min_replicas`, so that the sync would not wait for the replica in place: it rests."""
@@ -64,6 +79,8 @@ class _Channel:
             assert synced.version == self.syncs
             assert all(future.result() == (synced.version, synced.step) for future in swapping)
             assert all(serves(replica, synced) for replica in (*self._residents, *visitors))
+            if not visitors:
+                self.copies[sum(player.call("report").nbytes for player in self._trainers) // COPY_BYTES] += 1
 
     def receive_visitors(self, number, replaces_the_dead):
         """One is killed, and the next closes."""

@@ -1,7 +1,8 @@
 """What players do: train, roll out, or host the store.
 
 Every element of the model is its own position plus a mark of the step. So no element is the same in two steps, and a
-rollout can tell from `receiver.step` alone what each must be.
+rollout can tell from `receiver.step` alone what each must be. With `period`, all but one column in 64 keep their mark
+for that many steps, so that the steps between can travel as patches.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -42,11 +43,12 @@ class Torn(AssertionError):
 class Part:
     """One rank's share of the model, which is split along `dim`."""
 
-    def __init__(self, rank, world_size, rows, dim, dtypes):
+    def __init__(self, rank, world_size, rows, dim, dtypes, period=1):
         shape, offset = (rows, COLUMNS), [0, 0]
         shares = np.array_split(np.arange(rows * COLUMNS, dtype=np.int32).reshape(shape), world_size, dim)
         offset[dim] = sum(share.shape[dim] for share in shares[:rank])
         self._positions = shares[rank].copy()
+        self._period = period
         self.shards = [
             Shard(name, torch.empty(self._positions.shape, dtype=dtype), shape, offset)
             for name, dtype in dtypes.items()
@@ -64,13 +66,19 @@ class Part:
                 raise Torn(f"{shard}: {len(wrong)} elements are not step {step}'s, the first at {wrong[0].tolist()}")
 
     def _values(self, name, step):
-        mark = (2 * step + (name == "cast")) * 0x9E3779B1 % (1 << 30)  # An odd factor keeps the marks distinct.
-        return torch.from_numpy(self._positions + np.int32(mark))
+        values = self._positions + _mark(name, step - step % self._period)
+        if step % self._period:
+            np.add(self._positions, _mark(name, step), out=values, where=self._positions % 64 == 0)
+        return torch.from_numpy(values)
+
+
+def _mark(name, step):
+    return np.int32((2 * step + (name == "cast")) * 0x9E3779B1 % (1 << 30))  # An odd factor keeps them distinct.
 
 
 class Trainer:
-    def __init__(self, rank=0, world_size=1, rows=ROWS, **options):
-        self._part = Part(rank, world_size, rows, 0, TRAINER_DTYPES)
+    def __init__(self, rank=0, world_size=1, rows=ROWS, period=1, **options):
+        self._part = Part(rank, world_size, rows, 0, TRAINER_DTYPES, period)
         self._sender = Sender(self._part.shards, rank=rank, world_size=world_size, **options)
         self._background = ThreadPoolExecutor(1)
         self._report = None
@@ -107,8 +115,8 @@ class Trainer:
 class Rollout:
     """It checks every element before and after each swap."""
 
-    def __init__(self, rank=0, world_size=1, rows=ROWS, dim=1, **options):
-        self._part = Part(rank, world_size, rows, dim, dict.fromkeys(TRAINER_DTYPES, torch.int32))
+    def __init__(self, rank=0, world_size=1, rows=ROWS, dim=1, period=1, **options):
+        self._part = Part(rank, world_size, rows, dim, dict.fromkeys(TRAINER_DTYPES, torch.int32), period)
         self._receiver = Receiver(self._part.shards, rank=rank, world_size=world_size, **options)
         self._may_serve = True
 
