@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from weightsync.job.supervisor import Restart
 
 _ROW = "{:>4}  {:>6}  {:>7}  {:>9}  {:>9}  {:>9}  {:>9}  {}"
+_EQUAL = "weights equal the trainer's"
+_EQUAL_TO_COLD = "weights and log-probabilities equal those of a vLLM started on the saved model,"
 
 
 def run(
@@ -29,8 +31,11 @@ def run(
     """Train a model with asynchronous GRPO, on the current Ray cluster or a local one."""
     from weightsync.config import load
     from weightsync.job.config import RunnableConfig
+    from weightsync.rollout.vllm import local
 
     config = load(path, RunnableConfig)  # Before the slow imports, so that a typo is reported at once.
+    if is_vllm := config.rollout.engine == "vllm":
+        local.require("rollout.engine: vllm", ", or set `engine: transformers`")
 
     from transformers import logging
 
@@ -73,7 +78,8 @@ def run(
         job.save()
         say(f"Saved the model in {output}")
         tensors = job.check()
-    say(f"Every replica's weights equal the trainer's bit for bit ({tensors} tensors, as {config.rollout.dtype}).")
+    verdict = _EQUAL_TO_COLD if is_vllm else _EQUAL
+    say(f"Every replica's {verdict} bit for bit ({tensors} tensors, as {config.rollout.dtype}).")
     if as_json:
         print_json({"steps": steps, "restarts": restarts, "output": str(output), "tensors_equal": tensors})
 

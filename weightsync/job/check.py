@@ -18,8 +18,17 @@ class Digest:
 
 def digests(model: nn.Module, like: Mapping[str, Digest] | None = None) -> dict[str, Digest]:
     """Of each whole tensor, cast first to its dtype in `like`. Every rank of a sharded model must call this."""
+    return _digests(model.state_dict(), like)
+
+
+def parameter_digests(model: nn.Module) -> dict[str, Digest]:
+    """For an engine's own model, whose buffers are its working state. An engine may also leave parameters empty."""
+    return _digests({name: tensor.detach() for name, tensor in model.named_parameters() if tensor.numel()}, None)
+
+
+def _digests(tensors: Mapping[str, torch.Tensor], like: Mapping[str, Digest] | None) -> dict[str, Digest]:
     result = {}
-    for name, tensor in model.state_dict().items():
+    for name, tensor in tensors.items():
         if isinstance(tensor, DTensor):
             tensor = tensor.full_tensor()
         if like and name in like:

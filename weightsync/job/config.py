@@ -35,6 +35,7 @@ class TrainerConfig(_Section):
 
 
 class RolloutConfig(_Section):
+    engine: Literal["transformers", "vllm"] = "transformers"
     replicas: PositiveInt = 1
     tp: PositiveInt = 1
     pp: PositiveInt = 1

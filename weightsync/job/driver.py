@@ -20,6 +20,7 @@ from weightsync.job.policy import Policy
 from weightsync.job.supervisor import Restart, Supervisor
 from weightsync.job.tasks import Problem
 from weightsync.rollout.actor import Generated, Rollout
+from weightsync.rollout.vllm.actor import VllmRollout
 from weightsync.trainers import grpo
 from weightsync.trainers.sender import SyncReport
 
@@ -50,11 +51,13 @@ class Job:
         output: Path,
         *,
         on_restart: Callable[[Restart], None],
-        rollout_class: type[Rollout] = Rollout,
+        rollout_class: type[Rollout | VllmRollout] | None = None,
     ) -> None:
         self._config, self._policy, self._output, self._on_restart = config, policy, output, on_restart
         self._random = Random(config.seed)
-        self._step = self._version = 0
+        self._step = self._version = self._saved_version = 0
+        self._is_vllm = config.rollout.engine == "vllm"
+        rollout_class = rollout_class or (VllmRollout if self._is_vllm else Rollout)
         self._step_of_version: dict[int, int] = {}  # A restart spends versions without taking steps.
         self._orders = Orders(self._draw, self._place, max_staleness=config.max_staleness)
         self.actors = Supervisor(config, policy, output, rollout_class, on_start=self._sync, on_restart=self._write_off)
@@ -65,12 +68,11 @@ class Job:
             yield self.actors.persist(self._take_step)
 
     def save(self) -> None:
-        actors = self.actors
-        actors.persist(lambda: actors.call(actors.trainers, "save", self._output, self._policy.tokenizer))
+        self.actors.persist(self._save)
 
     def check(self) -> int:
         """Raises unless every replica serves the trainer's weights, bit for bit. Returns the number of tensors."""
-        return self.actors.persist(self._compare)
+        return self.actors.persist(self._compare_with_cold if self._is_vllm else self._compare)
 
     def _take_step(self) -> Step:
         actors, config = self.actors, self._config
@@ -126,6 +128,30 @@ class Job:
             self._step = restart.resumed_step
             self._orders.clear()  # They come from weights that the new trainers will never have.
         self._on_restart(restart)
+
+    def _save(self) -> None:
+        if not self._saved_version or self._saved_version != self._version:
+            self.actors.call(self.actors.trainers, "save", self._output, self._policy.tokenizer)
+            self._saved_version = self._version
+
+    def _compare_with_cold(self) -> int:
+        """vLLM fuses and repacks its weights, so the reference is a vLLM that has read the trainer's from disk.
+
+        Equal parameters are not enough, since its kernels may use copies that they have packed for themselves.
+        """
+        actors, faults = self.actors, []
+        self._save()
+        actors.call(actors.rollouts, "swap", self._version)
+        observed = actors.call(actors.rollouts, "beside_cold", self._output, check.parameter_digests)
+        for replica, ((cold, cold_answers), (served, answers)) in observed.items():
+            fault = f"{replica} differs from a vLLM started on the trainer's weights in"
+            if names := check.differences(cold, served):
+                faults.append(f"{fault} {len(names)} of {len(cold)} tensors, such as {names[0]}")
+            if answers != cold_answers:
+                faults.append(f"{fault} its log-probabilities")
+        if faults:
+            raise cluster.JobError("\n".join(faults))
+        return len(cold)
 
     def _compare(self) -> int:
         actors = self.actors

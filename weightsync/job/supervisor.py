@@ -16,6 +16,7 @@ from weightsync.job.cluster import ActorLost, JobError
 from weightsync.job.config import RunnableConfig
 from weightsync.job.policy import Policy
 from weightsync.rollout.actor import Rollout
+from weightsync.rollout.vllm.actor import VllmRollout
 from weightsync.trainers.actor import Trainer
 from weightsync.trainers.sender import SyncReport
 
@@ -41,7 +42,7 @@ class Supervisor:
         config: RunnableConfig,
         policy: Policy,
         output: Path,
-        rollout_class: type[Rollout],
+        rollout_class: type[Rollout | VllmRollout],
         *,
         on_start: Callable[[], object],
         on_restart: Callable[[Restart], None],
