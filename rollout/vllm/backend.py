@@ -164,6 +164,7 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
                 self._directory = self._directory or Directory(open_store(join.store, join.timeout), join.channel)
                 self._key = notice.key(join.replica, self._place()[0])
                 self._directory.set(self._key, answer.model_copy(update={"call": call}))
+                self._directory.get(self._key, Notice)  # A TCPStore's `set` returns before others can read the value.
             except (WeightSyncError, TypeError, ValueError) as error:  # The follower will miss the answer.
                 logger.warning("cannot answer through the store: %s", error)
         if group.world_size > 1:
