@@ -29,7 +29,7 @@ class Reload:
 
     @property
     def has_moved(self) -> bool:
-        return self._pointers != self._look()
+        return self._pointers != self._look(dict(internals.loadable_tensors(self._model)))
 
     def begin(self) -> None:
         """May be called again. `shards` is a new list if the weights have moved."""
@@ -39,7 +39,7 @@ class Reload:
             self._start()
         tensors = dict(internals.loadable_tensors(model))
         offsets = {name: tensors[name].storage_offset() * tensors[name].element_size() for name in self._targets}
-        if self.has_moved or any(offsets[name] != self._offsets[name] for name in offsets):
+        if self._pointers != self._look(tensors) or any(offsets[name] != self._offsets[name] for name in offsets):
             self._offsets = offsets
             self._bind()
 
@@ -66,7 +66,8 @@ class Reload:
         del model.compute_logits
 
     def _start(self) -> None:
-        frozen = [tensor for name, tensor in internals.loadable_tensors(self._model) if name in self._plan.frozen]
+        tensors = internals.loadable_tensors(self._model) if self._plan.frozen else ()  # A walk lengthens the pause.
+        frozen = [tensor for name, tensor in tensors if name in self._plan.frozen]
         kept = [(tensor, tensor.data, dict(vars(tensor))) for tensor in frozen]
         try:
             for tensor in frozen:
@@ -76,13 +77,12 @@ class Reload:
             for tensor, data, attributes in kept:
                 tensor.data, tensor.__dict__ = data, attributes
 
-    def _look(self) -> list[int]:
-        tensors = internals.loadable_tensors(self._model)
-        return [tensor.untyped_storage().data_ptr() for name, tensor in tensors if name in self._targets]
+    def _look(self, tensors: dict[str, Tensor]) -> list[int]:
+        return [tensor.untyped_storage().data_ptr() for name, tensor in tensors.items() if name in self._targets]
 
     def _bind(self) -> None:
         self._tensors = dict(internals.loadable_tensors(self._model))
-        self._pointers = self._look()
+        self._pointers = self._look(self._tensors)
         plain = [
             Shard(part.name, self._detours[i] if i in self._detours else self._view(part), part.shape, part.offset)
             for i, part in enumerate(self._plan.parts)
