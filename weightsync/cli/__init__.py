@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from weightsync.cli.bench import bench
+from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
 from weightsync.cli.follow import follow
 from weightsync.cli.plan import plan
@@ -33,6 +34,7 @@ app.command()(doctor)
 app.command()(status)
 app.command()(serve)
 app.command()(follow)
+bench.command()(vllm)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}

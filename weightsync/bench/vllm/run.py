@@ -1,0 +1,59 @@
+"""Fetches the model while the network can still be reached, and runs the engine's process."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from weightsync.bench import hosts
+from weightsync.bench.errors import BenchError
+from weightsync.bench.vllm.report import Report, Settings
+from weightsync.errors import UsageError
+from weightsync.models import locate
+
+
+def run(model: str, rounds: int, link_mbit: int) -> Report:
+    settings = Settings(str(_fetch(model)), rounds, link_mbit)
+    if not link_mbit:
+        return _finish(_start(settings))
+    with ExitStack() as stack:
+        try:
+            _, (near, far) = stack.enter_context(hosts.star(2, link_mbit))
+        except BenchError as error:
+            raise BenchError(f"{error}; or leave the link out, with --link-mbit 0") from None
+        return _finish(near.call(_start, replace(settings, address=hosts.address(near), far_host=far.namespace)))
+
+
+def _start(settings: Settings) -> "subprocess.Popen[str]":
+    environment = {name: value for name, value in os.environ.items() if name != "WEIGHTSYNC_NICS"}
+    environment.pop("WEIGHTSYNC_HOST", None)  # Each process finds its address on its way to the store.
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-m", "weightsync.bench.vllm.engine", TypeAdapter(Settings).dump_json(settings).decode()]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def _finish(engine: "subprocess.Popen[str]") -> Report:
+    with engine:
+        answer, _ = engine.communicate()
+    if engine.returncode:
+        raise BenchError(answer.strip() or f"the engine's process ended with status {engine.returncode}")
+    return TypeAdapter(Report).validate_json(answer)
+
+
+def _fetch(model: str) -> Path:
+    folder = Path(locate(model))
+    if not folder.is_absolute():
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
+        except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
+            reason = str(error).strip().partition("\n")[0]
+            raise UsageError(f"--model: could not download {model}; retry, or give a local folder ({reason})") from None
+    if not ((folder / "config.json").exists() and any(folder.glob("*.safetensors"))):
+        raise UsageError(f"--model: {folder} is no folder with a config.json and safetensors; give one, or a hub id")
+    return folder
