@@ -33,7 +33,8 @@ class VllmRollout:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
         self._config = copy.deepcopy(config)
-        self._config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+        architecture: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        self._config.architectures = [architecture.__name__]
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or local.MAX_TOKENS
         self._arguments: dict[str, Any] = {"dtype": dtype, "seed": seed, "max_tokens": min(positions, local.MAX_TOKENS)}
         self._replica, self._device = replica, device
@@ -81,7 +82,7 @@ class VllmRollout:
         if min(drawn) < num_tokens:
             limit = self._arguments["max_tokens"]
             raise UsageError(f"vLLM cut a reply short; a prompt and its {num_tokens} tokens must fit in {limit}")
-        groups = zip(*(each.split(group_size) for each in (tokens, logprobs, versions)), strict=True)
+        groups = zip(*(torch.split(each, group_size) for each in (tokens, logprobs, versions)), strict=True)
         # Pickling a view would send all the groups with each.
         return Generated([Replies(*(each.clone() for each in group)) for group in groups], self._pauses_s)
 

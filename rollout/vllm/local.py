@@ -8,7 +8,7 @@ from typing import Any
 
 from weightsync.errors import UsageError
 
-FOLLOWING = {"weight_transfer_config": {"backend": "weightsync"}}
+FOLLOWING: dict[str, Any] = {"weight_transfer_config": {"backend": "weightsync"}}
 MAX_TOKENS = 128
 """Of a prompt and its reply."""
 

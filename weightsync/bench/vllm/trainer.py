@@ -67,7 +67,7 @@ class _Process:
 
         if self._sender:
             self._sender.close()
-        weights = {}
+        weights: dict[str, Any] = {}
         for path in sorted(folder.glob("*.safetensors")):
             weights |= {name: tensor.to(device, copy=True) for name, tensor in load_file(path).items()}
         self._sender = Sender(weights, channel, store=store, delta=False, timeout=TIMEOUT_S)
