@@ -35,7 +35,7 @@ class Relay:
         self._hop: _Hop | None = None
         self._memory: SharedMemory | DeviceMemory | None = None
         self._has_started = False
-        self._reading: list[Future[None]] = []
+        self._sent: list[Future[None]] = []
 
     @property
     def is_active(self) -> bool:
@@ -64,7 +64,7 @@ class Relay:
     def pass_on(self, note: bytes) -> None:
         try:
             if hop := self._hop:
-                hop.link.send(note)
+                self._sent.append(hop.link.send(note))
         except TransportError:
             self._hop = None
 
@@ -80,16 +80,16 @@ class Relay:
             if not batch or known != piece:
                 batch = hop.link.prepare(notes.decode_piece(piece, pointer), device=device, ordered=False)
                 hop.batches[pointer, imm] = piece, batch
-            self._reading.append(batch.submit(imm=imm))
+            self._sent.append(batch.submit(imm=imm))
         except (TransportError, ValueError) as error:
             logger.debug("cannot pass a piece on: %s", error)
             self._hop = None
 
     def stop(self) -> None:
-        """Before the memory is written again, or freed."""
-        is_reading = not all(each.done() for each in self._reading)
+        """Before the memory is written again, or freed. A link that is still busy may be stuck for good."""
+        is_sent = not all(each.done() for each in self._sent)
         for key, hop in list(self._hops.items()):
             hop.idle_versions = 0 if hop is self._hop else hop.idle_versions + 1
-            if is_reading or hop.idle_versions >= MAX_IDLE_VERSIONS:
+            if is_sent or hop.idle_versions >= MAX_IDLE_VERSIONS:
                 self._hops.pop(key).link.close()
-        self._hop, self._memory, self._has_started, self._reading = None, None, False, []
+        self._hop, self._memory, self._has_started, self._sent = None, None, False, []
