@@ -144,8 +144,12 @@ static int knock(endpoint *e) {
 }
 
 static bool tcp_disconnect(void *state, ws_link *link) {
-    stop_knocking(link->state);
-    close_endpoint(state, link->state);
+    endpoint *e = link->state;
+    stop_knocking(e);
+    /* A link's endpoint listens too, so a stranger may have connected to it. */
+    ws_address own = {.nbytes = WS_MAX_ADDRESS_BYTES};
+    if (e->base.ep && !fi_getname(&e->base.ep->fid, own.bytes, &own.nbytes)) ws_fabric_hang_up(state, &own);
+    close_endpoint(state, e);
     link->state = NULL;
     return true;
 }
