@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 # vLLM's own name for a draft model's weights.
 DRAFT = "draft.*"
+_ASLEEP = 'the engine is asleep, so its weights have no memory; call its wake_up(["weights"]) first'
 
 
 class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
@@ -43,16 +44,21 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
         self._key = ""
         self._version = self._ready = 0
         self._step: int | None = None
+        self._is_open = False
 
     def init_transfer_engine(self, join: Join) -> None:
-        if join == self._join and self._receiver:
+        if join == self._join and self._receiver and not join.is_paused:
             answer = self._agree(lambda: self._peek(join))
-            if not answer.has_moved:
+            if answer.is_asleep or not answer.has_moved:
                 self._publish(answer, join.call)
                 return
         self._leave()
         if join != self._join:
             self._join, self._directory, self._version, self._step = join, None, 0, None
+        if self._steps_with_others() and not join.is_paused:
+            # Joining waits for the other engines' workers, which may be in a step that waits for these.
+            self._publish(self._agree(lambda: None).model_copy(update={"needs_pause": True}), join.call)
+            return
         # Two steps, so that no worker waits for one that has no plan.
         answer = self._agree(lambda: self._plan(join))
         if not answer.kind:
@@ -62,15 +68,20 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
         self._publish(answer, join.call, must_raise=True)
 
     def start_weight_update(self) -> None:
-        self._load = Load()
+        self._load, self._is_open = Load(), True
 
     def receive_weights(self, load: Load) -> None:
         self._load = load
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
+        self._is_open = False  # vLLM ends the update if this raises.
         self.receive_weights(self.parse_update_info(update_info))
+        self._is_open = True
 
     def finish_weight_update(self) -> None:
+        self._is_open = False
+        if self._load.is_void:
+            return
         answer = self._agree(self._swap)
         if answer.is_torn:  # Of a pipeline's stages, only the last computes logits.
             mark_torn(self.model)
@@ -90,28 +101,32 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
             _enter_ray(*join.ray)
         if faults := list(_refusals(self.vllm_config, self.model, join)):
             raise PlanError(faults)
-        config = self.model_config
-        plan = Plan.of(self.model, checkpoint.shapes(config), config.dtype, _fp8(self.vllm_config), join.frozen)
+        if internals.are_weights_asleep():  # vLLM's loaders read buffers, such as the map of experts.
+            raise WeightSyncError(f"{_ASLEEP}, or make the Follower before it sleeps")
+        config, is_dummy = self.model_config, self.vllm_config.load_config.load_format == "dummy"
+        shapes = checkpoint.shapes(config)
+        plan = Plan.of(self.model, shapes, config.dtype, _fp8(self.vllm_config), join.frozen, is_dummy=is_dummy)
         if faults := list(_lost_in_sleep(config, plan.frozen)):
             raise PlanError(faults)
-        if plan.frozen and self.vllm_config.load_config.load_format == "dummy":
+        if plan.frozen and is_dummy:
             logger.warning("frozen weights, such as %s, keep their dummy values", min(plan.frozen))
         self._reload = Reload(self.model, plan, config, self.device)
 
     def _enter(self, join: Join) -> None:
         assert self._reload
-        group, (index, groups) = internals.get_world_group(), self._place()
-        rank = index * group.world_size + group.rank_in_group
-        self._receiver = _Receiver(self._reload, join, rank, groups * group.world_size)
+        size, (index, groups) = self.parallel_config.world_size, self._place()
+        self._receiver = _Receiver(self._reload, join, index * size + self._rank(), groups * size)
 
     def _peek(self, join: Join) -> None:
         assert self._receiver
-        if join.min_version is not None and internals.get_world_group().rank_in_group == 0:
+        if join.min_version is not None and self._rank() == 0:
             self._ready = self._receiver.peek(self._next(join.min_version), join.waited_s, join.patience_s)
 
     def _swap(self) -> None:
         if not (self._receiver and self._reload):
             raise WeightSyncError("this engine has joined no channel; call init_weight_transfer_engine first")
+        if internals.are_weights_asleep():
+            raise WeightSyncError(_ASLEEP)
         self._receiver.swap(self._next(self._load.min_version), timeout=self._load.timeout)
         self._reload.finish()
         self._version, self._step = self._receiver.version, self._receiver.step
@@ -126,17 +141,31 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
             self._receiver.close()
         self._reload = self._receiver = None
 
-    # ---- All workers together ----
+    # ---- All workers of one engine together ----
+
+    def _rank(self) -> int:
+        return int(internals.get_world_group().rank_in_group % self.parallel_config.world_size)
+
+    def _steps_with_others(self) -> bool:
+        """With experts, vLLM's world spans the data-parallel engines. Each takes a call between its own steps."""
+        return bool(internals.get_world_group().world_size > self.parallel_config.world_size)
+
+    def _axes(self) -> list[Any]:
+        """Process groups that, one after another, reach all workers of this engine and no others."""
+        axes = [internals.get_world_group()]
+        if self._steps_with_others():
+            axes = [internals.get_tp_group(), internals.get_pcp_group(), internals.get_pp_group()]
+        return [axis for axis in axes if axis.world_size > 1]
 
     def _place(self) -> tuple[int, int]:
-        """Which of the replica's process groups this worker is in, and how many there are."""
-        size = internals.get_world_group().world_size
-        groups = ((self._join and self._join.world_size) or size) // size
+        """Which of the replica's engines this worker is in, and how many there are."""
+        workers = (self._join and self._join.world_size) or internals.get_world_group().world_size
+        groups = workers // self.parallel_config.world_size
         return (self.parallel_config.data_parallel_index, groups) if groups > 1 else (0, 1)
 
     def _agree(self, work: Callable[[], None]) -> Notice:
         """Does the work, and gives every worker the same account of it."""
-        group, failure, self._ready = internals.get_world_group(), None, 0
+        failure, self._ready = None, 0
         try:
             work()
         except Exception as error:
@@ -151,15 +180,19 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
             ready=self._ready,
             is_torn=is_torn(self.model),
             has_moved=bool(is_inplace and self._reload and self._reload.has_moved),
+            is_asleep=internals.are_weights_asleep(),
+            is_open=self._is_open,
         )
-        answers = [mine.failing(failure, group.rank_in_group) if failure else mine] * group.world_size
-        if group.world_size > 1:
-            torch.distributed.all_gather_object(answers, answers[0], group=group.cpu_group)
-        return Notice.merge(answers)
+        answer = mine.failing(failure, internals.get_world_group().rank_in_group) if failure else mine
+        for axis in self._axes():
+            answers = [answer] * axis.world_size
+            torch.distributed.all_gather_object(answers, answer, group=axis.cpu_group)
+            answer = Notice.merge(answers)
+        return answer
 
     def _publish(self, answer: Notice, call: int, *, must_raise: bool = False) -> None:
-        group, join = internals.get_world_group(), self._join
-        if join and group.rank_in_group == 0:
+        join = self._join
+        if join and self._rank() == 0:
             try:
                 self._directory = self._directory or Directory(open_store(join.store, join.timeout), join.channel)
                 self._key = notice.key(join.replica, self._place()[0])
@@ -167,11 +200,11 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
                 self._directory.get(self._key, Notice)  # A TCPStore's `set` returns before others can read the value.
             except (WeightSyncError, TypeError, ValueError) as error:  # The follower will miss the answer.
                 logger.warning("cannot answer through the store: %s", error)
-        if group.world_size > 1:
-            torch.distributed.barrier(group.cpu_group)  # Where each worker has a follower, it reads the answer next.
+        for axis in self._axes():
+            torch.distributed.barrier(axis.cpu_group)  # Where each worker has a follower, it reads the answer next.
         # At the first error, vLLM's executor leaves the later workers' replies unread, and is out of step for good.
         config = self.parallel_config
-        is_last = group.rank_in_group % config.world_size == config.world_size - 1
+        is_last = self._rank() == config.world_size - 1
         if must_raise and (is_last or config.distributed_executor_backend == "external_launcher"):
             answer.check()
 
@@ -243,6 +276,8 @@ def _refusals(config: Any, model: Any, join: Join) -> Iterator[str]:
             internals.check_plannable(model)
         except RuntimeError as error:
             yield f"vLLM has no plan for this engine ({error}); start it without LoRA, offloading or VLLM_RELOAD_MODE"
+    if config.model_config.enable_sleep_mode and config.model_config.sleep_mode_backend != "cumem":
+        yield 'only with sleep_mode_backend="cumem" can weightsync tell a sleep from a pause; start vLLM with that'
     if parallel.enable_elastic_ep:
         yield "elastic EP changes the workers after the plan is made; start vLLM without --enable-elastic-ep"
     if parallel.data_parallel_external_lb or parallel.data_parallel_hybrid_lb:

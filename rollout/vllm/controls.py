@@ -28,10 +28,18 @@ class Control(Protocol):
         """Or paused."""
 
     def pause(self, mode: str, *, clear_cache: bool) -> None: ...
-    def load(self, info: dict[str, Any]) -> None: ...
+    def start(self) -> None: ...
+    def finish(self, info: dict[str, Any]) -> None: ...
     def label(self, version: str) -> None: ...
-    def resume(self) -> None: ...
     def wake(self, tags: list[str] | None) -> None: ...
+
+    def load(self, info: dict[str, Any]) -> None:
+        self.start()
+        self.finish(info)
+
+    def resume(self) -> None:
+        """Unlike vLLM's own call of that name, it does nothing while any memory is asleep."""
+        self.wake(["scheduling"])
 
 
 class Offline(Control):
@@ -72,16 +80,15 @@ class Offline(Control):
                 raise WeightSyncError("it could not reset its prefix cache")
             engine.reset_encoder_cache()
 
-    def load(self, info: dict[str, Any]) -> None:
+    def start(self) -> None:
         self._llm.start_weight_update()
+
+    def finish(self, info: dict[str, Any]) -> None:
         self._llm.update_weights({"update_info": info})
         self._llm.finish_weight_update()
 
     def label(self, version: str) -> None:
         self._llm.update_weight_version(version)
-
-    def resume(self) -> None:
-        self._llm.wake_up(["scheduling"])
 
     def wake(self, tags: list[str] | None) -> None:
         self._llm.wake_up(tags)
@@ -108,16 +115,15 @@ class Async(Control):
     def pause(self, mode: str, *, clear_cache: bool) -> None:
         self._run(self._engine.pause_generation(mode=mode, clear_cache=clear_cache))
 
-    def load(self, info: dict[str, Any]) -> None:
+    def start(self) -> None:
         self._run(self._engine.start_weight_update())
+
+    def finish(self, info: dict[str, Any]) -> None:
         self._run(self._engine.collective_rpc("update_weights", kwargs={"update_info": info}))
         self._run(self._engine.finish_weight_update())
 
     def label(self, version: str) -> None:
         self._run(self._engine.update_weight_version(version))
-
-    def resume(self) -> None:
-        self._run(self._engine.resume_generation())
 
     def wake(self, tags: list[str] | None) -> None:
         self._run(self._engine.wake_up(tags))
@@ -154,16 +160,15 @@ class Server(Control):
     def pause(self, mode: str, *, clear_cache: bool) -> None:
         self._call("pause?" + urlencode({"mode": mode, "clear_cache": clear_cache}), {})
 
-    def load(self, info: dict[str, Any]) -> None:
+    def start(self) -> None:
         self._call("start_weight_update", {})
+
+    def finish(self, info: dict[str, Any]) -> None:
         self._call("update_weights", {"update_info": info})
         self._call("finish_weight_update", {})
 
     def label(self, version: str) -> None:
         self._call("update_weight_version", {"new_version": version})
-
-    def resume(self) -> None:
-        self._call("resume", {})
 
     def wake(self, tags: list[str] | None) -> None:
         self._call("wake_up?" + urlencode({"tags": tags or []}, doseq=True), {})

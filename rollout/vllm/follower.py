@@ -31,6 +31,7 @@ _PAUSE_MODES = {"continue": "keep", "finish": "wait", "abort": "abort"}
 # Asking the workers holds up the engine's next step. So they are asked often only just after a sync has begun.
 _FIRST_POLL_S, _LAST_POLL_S, _IDLE_POLL_S = 0.005, 0.1, 1.0
 _TORN = "a load failed halfway, so the engine stays paused; swap again when the trainer has sent another version"
+_HELD = "the engine is asleep or paused, so version %d waits; if a follower died during a swap, resume the engine"
 
 
 class _Stopped(WeightSyncError):
@@ -107,12 +108,12 @@ class Follower:
         """
         with self._turn():
             wanted = self._await(min_version, timeout)
-            if wanted and not self._notice.is_torn and self._control.is_sleeping():
+            if wanted and self._is_held():
                 raise WeightSyncError(
                     "the engine is asleep or paused, so nothing was written; use wake() for a sleeper"
                 )
             if wanted:
-                self._load(wanted, timeout, self._control.resume)
+                self._load(wanted, timeout)
             elif self._notice.is_torn:
                 raise WeightSyncError(f"no weights to serve: {_TORN}")
             return self.version
@@ -128,14 +129,17 @@ class Follower:
         It outlasts a trainer or a store that dies, and leaves the engine alone while that is asleep or paused.
         """
         with self._turn():
+            reported = 0
             while not self._must_stop:
                 try:
                     wanted = self._await(self.version + 1, None)
-                    if wanted and (self._notice.is_torn or not self._control.is_sleeping()):
-                        self._load(wanted, None, self._control.resume)
+                    if wanted and not self._is_held():
+                        self._load(wanted, None)
                         if on_swap:
                             on_swap(self.version)
                         continue
+                    if wanted > reported:
+                        logger.warning(_HELD, reported := wanted)
                 except ChannelClosed:
                     if self._notice.is_torn:
                         raise
@@ -202,14 +206,19 @@ class Follower:
             self._must_stop = False
             self._lock.release()
 
+    def _is_held(self) -> bool:
+        """Whether the engine is asleep, or paused for another reason than a failed load."""
+        return self._notice.is_asleep or (not self._notice.is_torn and self._control.is_sleeping())
+
     def _wake_weights(self) -> None:
         self._must_resume = False  # Not before the cache's memory is back.
-        if self._control.is_sleeping():
-            self._control.wake(["weights"])
         self._peek(None)  # If the weights have moved, the workers join again, before the trainer looks for them.
+        if self._notice.is_asleep:  # An engine that is only paused would resume.
+            self._control.wake(["weights"])
+            self._peek(None)
 
     def _wake_rest(self, timeout: float | None) -> int:
-        self._load(self._await(self.version + 1, timeout), timeout, lambda: self._control.wake(None), is_blank=True)
+        self._load(self._await(self.version + 1, timeout), timeout, is_blank=True)
         return self.version
 
     def _await(self, min_version: int | None, timeout: float | None) -> int:
@@ -235,18 +244,38 @@ class Follower:
     def _peek(
         self, min_version: int | None, waited_s: float = 0.0, timeout: float | None = None, *, is_content: bool = False
     ) -> int:
-        self._calls += 1
-        join = replace(self._join, call=self._calls, min_version=min_version, waited_s=waited_s, patience_s=timeout)
-        self._ask(self._control.join, vars(join))
+        question = {"min_version": min_version, "waited_s": waited_s, "patience_s": timeout}
+        self._ask_join(**question)
+        if self._notice.needs_pause:
+            self._join_paused()
+            self._ask_join(**question)
+        if self._notice.is_open:  # Its follower paused the engine, and was cut off. vLLM would start no other.
+            self._control.finish(vars(Load(is_void=True)))
+            self._must_resume = True
         if self._must_resume and not self._notice.is_torn:  # A load failed unanswered, but spoiled nothing.
-            self._control.label(str(self.version))
+            if self.version:
+                self._control.label(str(self.version))
             self._control.resume()
             self._must_resume = False
         if not is_content:
             self._notice.check()
         return self._notice.ready
 
-    def _load(self, version: int, timeout: float | None, resume: Callable[[], None], *, is_blank: bool = False) -> None:
+    def _ask_join(self, **question: Any) -> None:
+        self._calls += 1
+        self._ask(self._control.join, vars(replace(self._join, call=self._calls, **question)))
+
+    def _join_paused(self) -> None:
+        was_running = not self._control.is_sleeping()
+        try:
+            if was_running:
+                self._control.pause("keep", clear_cache=False)
+            self._ask_join(is_paused=True)
+        finally:
+            if was_running:
+                self._control.resume()
+
+    def _load(self, version: int, timeout: float | None, *, is_blank: bool = False) -> None:
         """`is_blank`: the old weights may be gone, so that only a new version can be served."""
         start, was_torn = time.monotonic(), self._notice.is_torn
         try:
@@ -254,7 +283,7 @@ class Follower:
         except BaseException as error:
             if not (was_torn or is_blank):
                 with suppress(Exception):
-                    resume()
+                    self._control.resume()
             if not isinstance(error, Exception):
                 raise
             raise WeightSyncError(f"version {version} was not loaded, since vLLM failed to pause: {error}") from error
@@ -270,10 +299,13 @@ class Follower:
                 self._must_resume = not is_blank
                 error.add_note(f"Meanwhile, {_TORN}.")
             else:
-                resume()
+                self._control.resume()
             raise
         self._control.label(str(self.version))
-        resume()
+        if is_blank or was_torn:  # The load that failed may have been a wake's, with the KV cache still asleep.
+            self._control.wake(None)
+        else:
+            self._control.resume()
         self.pause_seconds = time.monotonic() - start
 
     def _ask(self, call: Callable[[dict[str, Any]], None], info: dict[str, Any]) -> None:
@@ -311,8 +343,13 @@ def _control(engine: Any, replica: str | None, timeout_s: float) -> controls.Con
             f"engine must be a vllm.LLM or a server's URL, not {type(engine).__name__}; AsyncLLM has AsyncFollower"
         )
     config = engine.llm_engine.vllm_config.parallel_config
-    is_one_of_many = config.distributed_executor_backend == "external_launcher" and config.world_size > 1
-    if replica is None and (is_one_of_many or config.data_parallel_size > 1):
+    is_external = config.distributed_executor_backend == "external_launcher"
+    if config.data_parallel_size > 1 and not is_external:
+        raise WeightSyncError(
+            "with one LLM for each data-parallel rank, no call reaches all workers; "
+            'use AsyncLLM, a server, or distributed_executor_backend="external_launcher"'
+        )
+    if replica is None and is_external and config.world_size > 1:
         raise ValueError("this LLM is one of several that serve together; give all their Followers the same replica=")
     return controls.Offline(engine)
 

@@ -7,7 +7,8 @@ from weightsync.errors import WeightSyncError
 TESTED_VERSION = "0.35.0"
 
 try:
-    from vllm.distributed import get_world_group
+    from vllm.device_allocator import get_mem_allocator_instance
+    from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group, get_world_group
     from vllm.distributed.weight_transfer.base import ParamMeta, WeightTransferEngine
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
@@ -30,6 +31,9 @@ __all__ = [
     "check_plannable",
     "direct_reload_active",
     "finish_reload",
+    "get_pcp_group",
+    "get_pp_group",
+    "get_tp_group",
     "get_world_group",
     "lifecycle",
     "loadable_tensors",
@@ -38,3 +42,12 @@ __all__ = [
     "start_reload",
     "storage_view",
 ]
+
+
+def are_weights_asleep() -> bool:
+    """Whether this worker's weights and buffers are unmapped. vLLM's `is_sleeping` is true of a mere pause too."""
+    try:
+        allocator = get_mem_allocator_instance()
+    except (AssertionError, RuntimeError):  # The platform or the build has none, and so never unmaps.
+        return False
+    return any(each.is_asleep and each.tag == "weights" for each in list(allocator.pointer_to_data.values()))

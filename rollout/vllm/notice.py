@@ -33,6 +33,7 @@ class Join:
     min_version: int | None = field(default=None, compare=False)
     waited_s: float = field(default=0.0, compare=False)
     patience_s: float | None = field(default=None, compare=False)
+    is_paused: bool = field(default=False, compare=False)  # The reply to `needs_pause`. Every worker joins anew.
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Load:
     min_version: int = 0
     timeout: float | None = None
     call: int = 0
+    is_void: bool = False  # It only ends an update that was left open.
 
 
 class Notice(BaseModel):
@@ -49,7 +51,7 @@ class Notice(BaseModel):
 
     call: int = 0
     groups: int = 1
-    """How many process groups the workers form. Each answers for itself."""
+    """How many data-parallel engines the workers form. Each answers for itself."""
     version: int = 0
     step: int | None = None
     ready: int = 0
@@ -57,17 +59,24 @@ class Notice(BaseModel):
     is_torn: bool = False
     has_moved: bool = False
     """Whether the weights are no longer where versions land."""
+    is_asleep: bool = False
+    """Whether the weights' memory is unmapped."""
+    is_open: bool = False
+    """Whether an update was started and never finished."""
+    needs_pause: bool = False
+    """Whether the workers have to join, and can do so only while no engine steps."""
     kind: str = ""
     text: str = ""
 
     @classmethod
     def merge(cls, notices: Sequence[Self]) -> Self:
         failed = next((each for each in notices if each.kind), notices[0])
+        flags = ("has_moved", "is_asleep", "is_open", "needs_pause")
         return failed.model_copy(
             update={
                 "ready": max(each.ready for each in notices),
                 "is_torn": any(each.is_torn for each in notices) or len({each.version for each in notices}) > 1,
-                "has_moved": any(each.has_moved for each in notices),
+                **{flag: any(getattr(each, flag) for each in notices) for flag in flags},
             }
         )
 

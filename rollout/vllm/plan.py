@@ -14,6 +14,9 @@ from weightsync.fp8 import SCALE_SUFFIX, Format
 from weightsync.rollout.vllm import internals
 from weightsync.rollout.vllm.checkpoint import Shapes
 
+# Attention's buffers, which vLLM's post-processing sets.
+_DERIVED = {"_k_scale", "_v_scale", "_q_scale", "_prob_scale", "_fp8_k_scale", "_fp8_v_scale", "_fp8_q_scale"}
+
 
 @dataclass(frozen=True, slots=True)
 class Part:
@@ -42,7 +45,16 @@ class Plan:
     """The modules of those, if nothing else in them is written."""
 
     @classmethod
-    def of(cls, model: Any, shapes: Shapes, dtype: torch.dtype, fp8: Format | None, globs: Sequence[str]) -> Self:
+    def of(
+        cls,
+        model: Any,
+        shapes: Shapes,
+        dtype: torch.dtype,
+        fp8: Format | None,
+        globs: Sequence[str],
+        *,
+        is_dummy: bool = False,
+    ) -> Self:
         """Leaves the model as it was, so that it can serve until a version has arrived."""
         is_frozen = {name: any(fnmatchcase(name, glob) for glob in globs) for name in shapes}
         with _rehearsal(model):
@@ -56,7 +68,8 @@ class Plan:
                 raise PlanError(f"{type(model).__name__} does not say which weights it loads, so none can be frozen")
             return cls(live, offsets, set(), set())
         frozen |= {name for name in tensors.keys() - written if any(fnmatchcase(name, glob) for glob in globs)}
-        if faults := [*_unwritten(model, written | frozen), *_inseparable(model, written, frozen)]:
+        random = _left_random(model, written | frozen) if is_dummy else ()
+        if faults := [*_unwritten(model, written | frozen), *random, *_inseparable(model, written, frozen)]:
             raise PlanError(faults)
         return cls(live, offsets, frozen - written, _layers(frozen) - _layers(written))
 
@@ -157,6 +170,19 @@ def _unwritten(model: Any, covered: set[str]) -> Iterator[str]:
         method = getattr(model.get_submodule(name.rpartition(".")[0]), "quant_method", None)
         if name in required if required else not isinstance(method, internals.BaseKVCacheMethod):
             yield f"{name}: no tensor of the checkpoint loads this weight of vLLM's; if none should, list it in frozen="
+
+
+def _left_random(model: nn.Module, covered: set[str]) -> Iterator[str]:
+    """A dummy start also overwrites the persistent buffers that hold floats or bytes."""
+    for name, tensor in internals.loadable_tensors(model):
+        if name in covered or isinstance(tensor, nn.Parameter) or name.rpartition(".")[2] in _DERIVED:
+            continue
+        is_random = tensor.is_floating_point() or tensor.dtype in (torch.int8, torch.uint8)
+        if is_random and tensor.numel() and hasattr(tensor, "_ckpt") and not hasattr(tensor, "dummy_weight_value"):
+            yield (
+                f'{name}: load_format="dummy" made this buffer random, and no tensor of the checkpoint loads it; '
+                "start vLLM from a real checkpoint, or list it in frozen= if its value does not matter"
+            )
 
 
 def _inseparable(model: nn.Module, written: set[str], frozen: set[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """vLLM's reload of one worker's model, from shards that a Receiver fills."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -63,7 +64,8 @@ class Reload:
                 torch.accelerator.synchronize()
         finally:
             model._ckpt_modules = everything
-        del model.compute_logits
+        for owner, method in _exits(model):
+            vars(owner).pop(method, None)
 
     def _start(self) -> None:
         tensors = internals.loadable_tensors(self._model) if self._plan.frozen else ()  # A walk lengthens the pause.
@@ -99,8 +101,18 @@ class Reload:
 
 
 def mark_torn(model: Any) -> None:
-    """Whoever resumes the engine now gets an error. No graph captures this method."""
-    model.compute_logits = _refuse
+    """Whoever resumes the engine now gets an error."""
+    for owner, method in _exits(model):
+        vars(owner)[method] = _refuse
+
+
+def _exits(model: Any) -> Iterator[tuple[Any, str]]:
+    """The methods through which a step's results leave the model. No graph captures them."""
+    yield model, "compute_logits"
+    if hasattr(model, "compute_logits_local"):
+        yield model, "compute_logits_local"
+    if isinstance(pooler := getattr(model, "pooler", None), torch.nn.Module):
+        yield pooler, "forward"
 
 
 def is_torn(model: Any) -> bool:

@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
 import weightsync as ws
 from tests.vllm.engines import PROMPT, ask, running, sampling
@@ -93,6 +95,62 @@ def test_an_engine_that_is_resumed_half_loaded_fails_loudly(llm, sender, store, 
         llm.wake_up()
         with pytest.raises(ws.WeightSyncError, match="half loaded"):
             ask(llm)
+
+
+def test_batch_sharded_sampling_is_guarded_too(llm, sender, store, monkeypatch):
+    (model,) = llm.apply_model(lambda model: model)
+    monkeypatch.setattr(type(model), "compute_logits_local", lambda *_: "logits", raising=False)
+    with Follower(llm, store=store) as follower:
+        with monkeypatch.context() as patch, pytest.raises(ws.WeightSyncError):
+            patch.setattr(internals, "finish_reload", None)
+            follower.swap(sender.sync().version)
+        with pytest.raises(ws.WeightSyncError, match="half loaded"):
+            model.compute_logits_local(None)
+        follower.swap(sender.sync().version)
+    assert model.compute_logits_local(None) == "logits"
+
+
+def test_a_pooling_engine_that_is_resumed_half_loaded_fails_loudly(llama, tmp_path, store, monkeypatch):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(101)}, "0"))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    llama.model.config.save_pretrained(tmp_path)
+    with (
+        running(tmp_path, runner="pooling", convert="embed", skip_tokenizer_init=False) as llm,
+        Follower(llm, store=store) as follower,
+        ws.Sender(llama.model, store=store) as sender,
+    ):
+        follower.swap(sender.sync().version)
+        assert len(llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)[0].outputs.embedding) == 128
+        monkeypatch.setattr(internals, "finish_reload", None)
+        with pytest.raises(ws.WeightSyncError):
+            follower.swap(sender.sync().version)
+        llm.wake_up()
+        with pytest.raises(ws.WeightSyncError, match="half loaded"):
+            llm.embed({"prompt_token_ids": PROMPT}, use_tqdm=False)
+
+
+def test_a_replacement_ends_the_update_that_a_dead_follower_left_open(llm, moe, sender, store):
+    with Follower(llm, store=store):
+        llm.sleep(level=0)
+        llm.start_weight_update()
+        with Follower(llm, store=store) as follower:
+            assert not llm.llm_engine.is_sleeping()
+            assert (follower.swap(sender.sync().version), ask(llm)) == (1, moe.answers[0])
+
+
+def test_follow_says_why_it_leaves_a_paused_engine_alone(llm, moe, sender, store, monkeypatch):
+    warnings = []
+
+    def resume(text, version):
+        warnings.append(text % version)
+        llm.wake_up()
+
+    monkeypatch.setattr("weightsync.rollout.vllm.follower.logger.warning", resume)
+    llm.sleep(level=0)
+    with Follower(llm, store=store) as follower:
+        sender.sync()
+        assert (follower.follow(lambda _: follower.stop()), ask(llm)) == (1, moe.answers[0])
+    assert ["paused, so version 1 waits" in each for each in warnings] == [True]
 
 
 def test_an_engine_resumes_though_the_answer_to_its_load_is_lost(llm, moe, sender, store, monkeypatch):
@@ -185,6 +243,25 @@ def test_a_weight_that_nothing_loads_must_be_declared(llm, store):
     with pytest.raises(ws.PlanError, match=r"model\.extra: no tensor of the checkpoint"):
         Follower(llm, store=store)
     Follower(llm, store=store, frozen="model.extra").close()
+
+
+def test_a_buffer_that_a_dummy_start_leaves_random_is_refused(llm, store, monkeypatch):
+    def add(model):
+        model.model.register_buffer("extra", torch.zeros(4))
+        model.model.extra._ckpt = model.model.norm.weight._ckpt[0], ((4,), (1,), torch.float32, 0), {}, 0
+
+    llm.apply_model(add)
+    with pytest.raises(ws.PlanError, match=r"model\.extra: .* made this buffer random"):
+        Follower(llm, store=store)
+    Follower(llm, store=store, frozen="model.extra").close()
+    monkeypatch.setattr(llm.llm_engine.vllm_config.load_config, "load_format", "auto")
+    Follower(llm, store=store).close()
+
+
+def test_one_llm_for_each_data_parallel_rank_is_refused(llm, store, monkeypatch):
+    monkeypatch.setattr(llm.llm_engine.vllm_config.parallel_config, "data_parallel_size", 2)
+    with pytest.raises(ws.WeightSyncError, match="each data-parallel rank"):
+        Follower(llm, store=store, replica="all")
 
 
 def test_expert_rebalancing_is_refused_by_name(llm, store, monkeypatch):

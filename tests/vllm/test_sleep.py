@@ -1,17 +1,38 @@
 """A trainer and an engine that take turns.
 
-vLLM's sleep frees nothing on a CPU. Its bookkeeping is real here, and `lose` does to the weights what level 2 does.
+vLLM's sleep frees nothing on a CPU. Its bookkeeping is real here, `allocator` reports it as a GPU's would, and `lose`
+does to the weights what level 2 does.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import weightsync as ws
 from tests.vllm.engines import ask
-from weightsync.rollout.vllm import Follower
+from weightsync.rollout.vllm import Follower, internals
+
+
+@pytest.fixture(autouse=True)
+def allocator(llm, monkeypatch):
+    from vllm.device_allocator import AllocationData
+
+    executor = llm.llm_engine.engine_core.engine_core.model_executor
+
+    def get():
+        data = (AllocationData(None, tag, is_asleep=tag in executor.sleeping_tags) for tag in ("weights", "kv_cache"))
+        return SimpleNamespace(pointer_to_data=dict(enumerate(data)))
+
+    monkeypatch.setattr(internals, "get_mem_allocator_instance", get)
+
+
+def tear(call, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ws.WeightSyncError, match="not callable"):
+        patch.setattr(internals, "finish_reload", None)
+        call()
 
 
 def lose(llm, *, moves=False):
@@ -49,15 +70,59 @@ def test_waking_brings_all_weights_back(mode, moves, llm, moe, store):
 @pytest.mark.parametrize("sleeps", [False, True])
 @pytest.mark.parametrize("mode", ["inplace", "copy"])
 def test_a_delta_patches_only_the_spare_and_never_weights_that_were_repacked_or_lost(mode, sleeps, llm, moe, store):
-    moe.train(0)
+    """Every other version differs from the checkpoint in a few elements of each tensor, so patches go both ways."""
+    dense, sizes = sum(each.nbytes for each in moe.model.parameters()), []
     with Follower(llm, store=store, mode=mode) as follower, ws.Sender(moe.model, store=store, delta=True) as sender:
-        for _ in range(3):
+        for is_changed in (True, False, True, False):
+            moe.train(0)
+            for tensor in moe.model.state_dict().values() if is_changed else ():
+                tensor.view(-1)[::101] += 0.5
             if sleeps:
                 lose(llm)
             with follower.waking():
-                report = sender.sync()
-            assert ask(llm) == moe.answers[0]
-    assert (report.nbytes >= sum(each.nbytes for each in moe.model.parameters())) == (mode == "inplace")
+                sizes.append(sender.sync().nbytes)
+            assert (ask(llm) == moe.answers[0]) != is_changed
+    assert all(size >= dense if mode == "inplace" else 0 < size < dense / 2 for size in sizes[2:])
+
+
+def test_joining_a_sleeper_is_refused_with_a_remedy_that_works(llm, moe, store):
+    moe.train(0)
+    lose(llm)
+    with pytest.raises(ws.WeightSyncError, match=r'asleep.*wake_up\(\["weights"\]\)'):
+        Follower(llm, store=store)
+    llm.wake_up(["weights"])
+    with Follower(llm, store=store) as follower, ws.Sender(moe.model, store=store) as sender, follower.waking():
+        sender.sync()
+    assert ask(llm) == moe.answers[0]
+
+
+def test_waking_keeps_a_half_loaded_engine_paused_until_the_load(llm, moe, store, monkeypatch):
+    moe.train(0)
+    with Follower(llm, store=store) as follower, ws.Sender(moe.model, store=store) as sender:
+        sender.sync()
+        tear(follower.swap, monkeypatch)
+        with follower.waking():
+            assert llm.llm_engine.is_sleeping()
+            sender.sync()
+        assert ask(llm) == moe.answers[0]
+
+
+def test_a_swap_completes_a_wake_that_failed_but_respects_a_later_sleep(llm, moe, store, monkeypatch):
+    moe.train(0)
+    with Follower(llm, store=store) as follower, ws.Sender(moe.model, store=store) as sender:
+        lose(llm)
+        sender.sync()
+        tear(follower.wake, monkeypatch)
+        sender.sync()
+        assert (follower.swap(), llm.llm_engine.is_sleeping(), ask(llm)) == (2, False, moe.answers[0])
+        sender.sync()
+        tear(follower.swap, monkeypatch)
+        lose(llm)
+        sender.sync()
+        with pytest.raises(ws.WeightSyncError, match="asleep"):
+            follower.swap()
+        assert is_lost(llm)
+        assert (follower.wake(), ask(llm)) == (4, moe.answers[0])
 
 
 @pytest.mark.parametrize("mode", ["inplace", "copy"])
