@@ -226,11 +226,19 @@ def test_an_idle_sender_lets_go_of_a_dead_replicas_memory_and_a_closed_one_of_it
 
 
 def test_the_steady_state_is_one_launch_for_each_of_snapshot_write_and_swap(channel, emulated, transport):
-    sender, receiver = (
-        channel.sender(put(emulated, trained(1))),
-        channel.receiver(put(emulated, blank(dtype=torch.half))),
-    )
-    for _ in range(2):
+    assert steady_calls(channel, emulated, syncs=2, delta=False) == {"launch": 3}
+
+
+def test_the_steady_state_of_deltas_allocates_nothing(channel, emulated):
+    calls = steady_calls(channel, emulated, syncs=3, delta=True)
+    assert calls["scan"] == calls["patch"] == 1
+    assert not calls["allocate"] and not calls["pinned"]
+
+
+def steady_calls(channel, emulated, syncs, delta):
+    sender = channel.sender(put(emulated, trained(1)), delta=delta)
+    receiver = channel.receiver(put(emulated, blank(dtype=torch.half)))
+    for _ in range(syncs):
         emulated.device.calls.clear()
         receiver.swap(sender.sync_async().result(PATIENCE_S).version)
-    assert emulated.device.calls == {"launch": 3}
+    return emulated.device.calls
