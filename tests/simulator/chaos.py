@@ -12,9 +12,12 @@ RECOVERY_S = 20 * TIMEOUT_S
 def simulate(seed, trace=None):
     """Raises `Violation` if a promise is broken."""
     chaos = Chaos(World(seed, trace))
-    chaos.rage()
-    chaos.heal()
-    chaos.require_recovery()
+    try:
+        chaos.rage()
+        chaos.heal()
+        chaos.require_recovery()
+    finally:
+        chaos.clock.trace = None  # Threads that were in a call still leave it, whenever they are collected.
     return chaos.world
 
 

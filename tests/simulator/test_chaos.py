@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tests.simulator.__main__ import main
@@ -17,6 +19,7 @@ def test_a_seed_gives_the_same_run_every_time():
     simulate(3, first.append)
     world = simulate(3, second.append)
     simulate(4, other.append)
+    gc.collect()
     assert first == second != other
     assert simulate(3).clock.now == world.clock.now, "tracing changed the run"
 
