@@ -87,9 +87,9 @@ class Relay:
 
     def stop(self) -> None:
         """Before the memory is written again, or freed. A link that is still busy may be stuck for good."""
-        is_sent = not all(each.done() for each in self._sent)
+        is_busy = not all(each.done() for each in self._sent)
         for key, hop in list(self._hops.items()):
             hop.idle_versions = 0 if hop is self._hop else hop.idle_versions + 1
-            if is_sent or hop.idle_versions >= MAX_IDLE_VERSIONS:
+            if is_busy or hop.idle_versions >= MAX_IDLE_VERSIONS:
                 self._hops.pop(key).link.close()
         self._hop, self._memory, self._has_started, self._sent = None, None, False, []
