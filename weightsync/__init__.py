@@ -3,7 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from weightsync.errors import ChannelClosed, PlanError, Superseded, SyncTimeout, TransportError, WeightSyncError
+from weightsync.archive.settings import Archive
+from weightsync.errors import (
+    ArchiveError,
+    ChannelClosed,
+    PlanError,
+    Superseded,
+    SyncTimeout,
+    TransportError,
+    WeightSyncError,
+)
 
 if TYPE_CHECKING:
     from weightsync.rollout.receiver import Receiver
@@ -13,6 +22,8 @@ if TYPE_CHECKING:
     from weightsync.weights import adapter_shards, shards
 
 __all__ = [
+    "Archive",
+    "ArchiveError",
     "BlockFP8",
     "ChannelClosed",
     "PlanError",

@@ -34,5 +34,9 @@ class Superseded(WeightSyncError):
     """A newer trainer group took the channel over, or a newer replica took this one's name."""
 
 
+class ArchiveError(WeightSyncError):
+    """An archive could not be reached, read or written, or what it holds is damaged."""
+
+
 class UsageError(WeightSyncError):
     """A command's input is wrong. The command line prints the message alone, and exits with status 2."""

@@ -1,4 +1,5 @@
 /* Patches: how elements of a region differ from a base, and a digest of what they must be afterwards.
+ * Archives store them (docs/archive-format.md), so this format must never change.
  *
  * Integers are little-endian. A varint has seven bits in each byte, lowest first, and the top bit set in all but the
  * last. Bits fill a byte from its lowest. unary(q) is q zeros and a one.

@@ -1,0 +1,54 @@
+"""Where an archive is, and what it keeps."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeAlias
+
+MAX_CHAIN = 1024
+
+
+@dataclass(frozen=True, init=False)
+class Archive:
+    """`url` is s3://, gs://, az:// or file://, or the path of a folder.
+
+    A trainer keeps the newest `keep` versions and those that they are built on; None keeps all. One stored version in
+    `full_every` is full, and the others are deltas. The data of a version outlives its removal by `grace` seconds, for
+    readers that have begun. A receiver uses only `url`.
+    """
+
+    url: str
+    keep: int | None
+    full_every: int
+    grace: float
+
+    def __init__(
+        self, url: str | os.PathLike[str], keep: int | None = 8, full_every: int = 16, grace: float = 900.0
+    ) -> None:
+        if not isinstance(url, str | os.PathLike):
+            raise TypeError(f"archive is a {type(url).__name__}; give a URL, a path or a weightsync.Archive")
+        text = os.fspath(url)
+        if not text:
+            raise ValueError("the archive's URL is empty; give s3://, gs://, az:// or file://, or a path")
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ValueError(f"keep is {keep!r}; give a number of versions from 1 up, or None to keep all")
+        if type(full_every) is not int or not 1 <= full_every <= MAX_CHAIN:
+            raise ValueError(f"full_every is {full_every!r}; give an integer from 1 to {MAX_CHAIN}")
+        if type(grace) not in (int, float) or not grace >= 0:
+            raise ValueError(f"grace is {grace!r}; give seconds, from 0 up")
+        object.__setattr__(self, "url", text if "://" in text else Path(text).expanduser().absolute().as_uri())
+        object.__setattr__(self, "keep", keep)
+        object.__setattr__(self, "full_every", full_every)
+        object.__setattr__(self, "grace", float(grace))
+
+    @classmethod
+    def of(cls, value: "Self | str | os.PathLike[str]") -> Self:
+        return value if isinstance(value, Archive) else cls(value)
+
+    def __repr__(self) -> str:  # Credentials that were put in the URL must not reach a log.
+        scheme, _, rest = self.url.partition("?")[0].partition("://")
+        url = f"{scheme}://{rest if scheme == 'file' else rest.rpartition('@')[2]}"
+        return f"Archive({url!r}, keep={self.keep}, full_every={self.full_every}, grace={self.grace})"
+
+
+ArchiveLike: TypeAlias = Archive | str | os.PathLike[str]
