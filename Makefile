@@ -18,7 +18,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs clean FORCE
+.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -28,7 +28,7 @@ demo: .venv/job.done build/native.done
 	scripts/isolate $(BIN)/weightsync run configs/demo.yaml
 
 # Three processes keep two cores busy, since many tests wait. ARGS=-n0 uses one.
-test: libfabric .venv/dev.done .venv/megatron.done build/native.done
+test: libfabric .venv/dev.done .venv/megatron.done build/native.done seaweedfs
 	scripts/isolate $(BIN)/python -m pytest -n3 $(ARGS)
 
 test-rdma: libfabric libibverbs .venv/dev.done build/native.done
@@ -80,6 +80,9 @@ libfabric:
 
 libibverbs:
 	@scripts/install-headers verbs infiniband/verbs.h libibverbs-dev
+
+seaweedfs: .venv/pyvenv.cfg
+	@scripts/install-seaweedfs
 
 clean:
 	rm -rf build dist _native/*.so

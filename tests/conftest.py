@@ -2,7 +2,7 @@ import pytest
 
 from tests.workers import Workers
 
-pytest_plugins = ["tests.ray_cluster", "tests.transports"]
+pytest_plugins = ["tests.ray_cluster", "tests.s3", "tests.transports"]
 
 
 @pytest.fixture(scope="session")
