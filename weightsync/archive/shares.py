@@ -1,7 +1,7 @@
 """Which trainer rank stores what: each element once, though several ranks or several names hold it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np

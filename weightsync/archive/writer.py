@@ -4,25 +4,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import obstore
 from numpy.typing import NDArray
-from obstore.exceptions import AlreadyExistsError
-from obstore.store import ObjectStore
 
 from weightsync._native import deltas, kernels
 from weightsync.archive import format as form
 from weightsync.archive.format import PIECE_BYTES, Bytes, DeltaHead, Digests, File, FullHead, Version
+from weightsync.archive.objects import PART_BYTES, Exists, Objects
 from weightsync.archive.packing import Packing, pack
 from weightsync.archive.shares import share_out
-from weightsync.errors import ArchiveError
 from weightsync.layout import Layout
 from weightsync.plan import Sources
 from weightsync.shard import Shard, with_scales
 
-# The unit of an upload; S3's least is 5 MiB.
-PART_BYTES = 8 << 20
-PARTS_IN_FLIGHT = 4
 _BATCH = 16
+_STEP_BYTES = _BATCH * PIECE_BYTES
 
 Pace = Callable[[int], object]
 """Called between steps of the work, with the bytes that the step sent. It may wait, or raise to end the work."""
@@ -52,7 +47,7 @@ class Body:
         return self.digests
 
 
-def write_file(store: ObjectStore, folder: str, body: Body, base: Body | None, pace: Pace = bool) -> File:
+def write_file(objects: Objects, folder: str, body: Body, base: Body | None, pace: Pace = bool) -> File:
     """A full file, or with `base` a delta, after which that holds nothing of use."""
     packing = body.packing
     parts: Sequence[Bytes]
@@ -61,29 +56,29 @@ def write_file(store: ObjectStore, folder: str, body: Body, base: Body | None, p
     else:
         head, parts = FullHead(packing.boxes, packing.pieces, body.digested(pace)).encode(), [body.data.data]
     file = File.of(packing.name, head, sum(map(len, parts)))
-    _put(store, f"{folder}/{file.name}", [head, *parts], pace)
+    _put(objects, f"{folder}/{file.name}", [head, *parts], pace)
     return file
 
 
-def write_extras(store: ObjectStore, folder: str, extras: Mapping[str, bytes], pace: Pace = bool) -> tuple[File, ...]:
+def write_extras(objects: Objects, folder: str, extras: Mapping[str, bytes], pace: Pace = bool) -> tuple[File, ...]:
     files = tuple(File.of(name, data) for name, data in extras.items())
     for file in files:
-        _put(store, f"{folder}/{file.name}", [extras[file.name]], pace)
+        _put(objects, f"{folder}/{file.name}", [extras[file.name]], pace)
     return files
 
 
-def commit(store: ObjectStore, manifest: Version) -> None:
-    """Makes the version visible, unless another has its number. It may be called again if it fails."""
+def commit(objects: Objects, manifest: Version) -> None:
+    """Makes the version visible, or raises `Exists` if another has its number. It may be called again if it fails."""
     key, data = form.manifest_key(manifest.version), manifest.encode()
     try:
-        obstore.put(store, key, data, mode="create")
-    except AlreadyExistsError:
-        if bytes(obstore.get(store, key).bytes()) != data:
-            raise ArchiveError(f"the archive already has another version {manifest.version}") from None
+        objects.create(key, data)
+    except Exists:
+        if objects.get(key) != data:
+            raise
 
 
 def write_version(
-    store: ObjectStore,
+    objects: Objects,
     version: int,
     ranks: Sequence[Iterable[Shard]],
     *,
@@ -99,13 +94,15 @@ def write_version(
     """
     folder = form.folder_key(version, epoch)
     earlier = _bodies(base[1]) if base else None
-    files = tuple(write_file(store, folder, body, next(earlier) if earlier else None, pace) for body in _bodies(ranks))
+    files = tuple(
+        write_file(objects, folder, body, next(earlier) if earlier else None, pace) for body in _bodies(ranks)
+    )
     bases = (*base[0].bases, base[0].version) if base else ()
-    others = write_extras(store, folder, extras or {}, pace)
+    others = write_extras(objects, folder, extras or {}, pace)
     manifest = Version(version=version, step=step, epoch=epoch, bases=bases, files=files, extras=others)
     if base:
         manifest.check_base(base[0])
-    commit(store, manifest)
+    commit(objects, manifest)
     return manifest
 
 
@@ -145,31 +142,22 @@ def _delta(body: Body, base: Body, pace: Pace) -> tuple[bytes, list[Bytes]]:
     return DeltaHead(digests, stored, lengths).encode(), parts
 
 
-def _put(store: ObjectStore, key: str, parts: Sequence[Bytes], pace: Pace) -> None:
-    nbytes = sum(map(len, parts))
-    if nbytes <= PART_BYTES:
-        obstore.put(store, key, b"".join(parts), use_multipart=False)
-        pace(nbytes)
-        return
-    interruptions: list[BaseException] = []
-
+def _put(objects: Objects, key: str, parts: Sequence[Bytes], pace: Pace) -> None:
     def chunks() -> Iterator[Bytes]:
-        unpaced = 0
-        try:
-            for part in map(memoryview, parts):
-                for start in range(0, len(part), _BATCH * PIECE_BYTES):
-                    yield (chunk := part[start : start + _BATCH * PIECE_BYTES])
-                    if (unpaced := unpaced + len(chunk)) >= _BATCH * PIECE_BYTES:
-                        pace(unpaced)
-                        unpaced = 0
-            pace(unpaced)
-        except (Exception, KeyboardInterrupt) as error:  # obstore would wrap it in an error of its own.
-            interruptions.append(error)
-            raise
+        gathered = bytearray()
+        for part in map(memoryview, parts):
+            for start in range(0, len(part), _STEP_BYTES):
+                gathered += part[start : start + _STEP_BYTES]
+                if len(gathered) >= _STEP_BYTES:
+                    yield gathered
+                    pace(len(gathered))
+                    gathered = bytearray()
+        yield gathered
+        pace(len(gathered))
 
-    try:
-        obstore.put(store, key, chunks(), chunk_size=PART_BYTES, max_concurrency=PARTS_IN_FLIGHT)
-    except Exception:
-        if interruptions:
-            raise interruptions[0] from None
-        raise
+    nbytes = sum(map(len, parts))
+    if nbytes > PART_BYTES:
+        objects.put(key, chunks(), nbytes=nbytes)
+    else:
+        objects.put(key, b"".join(parts))
+        pace(nbytes)
