@@ -402,7 +402,7 @@ cdef class Link:
 
 cdef class Word:
     cdef Py_buffer memory
-    cdef int stopped
+    cdef int calls
 
     def __cinit__(self, memory):
         PyObject_GetBuffer(memory, &self.memory, PyBUF_SIMPLE)
@@ -418,8 +418,11 @@ cdef class Word:
     def await_change(self, int64_t old):
         cdef int64_t new
         with nogil:
-            new = ws_word_await(<const int64_t *>self.memory.buf, old, &self.stopped)
+            new = ws_word_await(<const int64_t *>self.memory.buf, old, &self.calls)
         return new
 
     def stop(self):
-        ws_word_stop(&self.stopped)
+        ws_word_call(&self.calls, WS_WORD_STOP)
+
+    def wake(self):
+        ws_word_call(&self.calls, WS_WORD_WAKE)

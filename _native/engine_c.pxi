@@ -103,8 +103,9 @@ cdef extern from "port.h" nogil:
 
 cdef extern from "word.h" nogil:
     int64_t ws_word_read(const int64_t *)
-    int64_t ws_word_await(const int64_t *, int64_t old, const int *stopped)
-    void ws_word_stop(int *stopped)
+    int64_t ws_word_await(const int64_t *, int64_t old, int *calls)
+    void ws_word_call(int *calls, int call)
+    enum: WS_WORD_STOP, WS_WORD_WAKE
 
 cdef extern from *:
     """

@@ -7,16 +7,19 @@ with Engine() as target, Engine() as source:
     target.counter.wait(7, timeout=5)
 """
 
+from weightsync._native.copies import COPY
 from weightsync._native.engine import MAX_MESSAGE_BYTES
 from weightsync.engine.counter import ImmCounter, Share, split
 from weightsync.engine.descriptor import Descriptor
 from weightsync.engine.engine import TRANSPORTS, Engine, Transports
 from weightsync.engine.link import Batch, Link, Pages, barrier, scatter
-from weightsync.engine.memory import DeviceMemory, Segments, SharedMemory
+from weightsync.engine.memory import DeviceMemory, Segments, SharedMemory, gpu_of
+from weightsync.engine.progress import Progress
 from weightsync.engine.region import Pin, Region
 from weightsync.engine.watcher import Watcher
 
 __all__ = [
+    "COPY",
     "MAX_MESSAGE_BYTES",
     "TRANSPORTS",
     "Batch",
@@ -27,6 +30,7 @@ __all__ = [
     "Link",
     "Pages",
     "Pin",
+    "Progress",
     "Region",
     "Segments",
     "Share",
@@ -34,6 +38,7 @@ __all__ = [
     "Transports",
     "Watcher",
     "barrier",
+    "gpu_of",
     "scatter",
     "split",
 ]

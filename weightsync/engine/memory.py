@@ -146,6 +146,11 @@ class Span(NamedTuple):
     is_writable: bool = True
 
 
+def gpu_of(tensor: "torch.Tensor") -> gpus.Device | None:
+    """What to give as `device` for this tensor's memory. None on the host."""
+    return gpus.holding(tensor)
+
+
 def span_of(source: "Source | SharedMemory") -> Span:
     if isinstance(source, DeviceMemory):
         return Span(source.pointer, source.nbytes, source.device, source)

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Watcher:
     """Polls a 64-bit word of host memory, and calls `on_change(old, new)` on its own thread when that has changed.
 
-    For a kernel to write the word, it must be pinned: `torch.zeros(1, dtype=torch.int64, pin_memory=True).numpy()`.
+    For a kernel to write the word, it must be pinned, as that of a `Progress` is.
     Values can be skipped, but each `old` is the `new` before it, and the last value is always reported.
     """
 
@@ -41,6 +41,10 @@ class Watcher:
             self._expected.append((index(value), future))
         self._settle()
         return future
+
+    def wake(self) -> None:
+        """Has it look now, and as often as after a change. Otherwise an idle watcher is up to 2 ms late."""
+        self._word.wake()
 
     def close(self) -> None:
         """Reports a last change, if there is one, and fails the expectations that are left."""

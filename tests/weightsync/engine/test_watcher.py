@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from weightsync import TransportError
-from weightsync.engine import Watcher
+from weightsync.engine import Progress, Watcher
 
 
 def test_changes_form_an_unbroken_chain_that_ends_at_the_last_value():
@@ -41,3 +41,17 @@ def test_a_callback_that_raises_does_not_stop_the_watcher():
 def test_only_one_aligned_word_can_be_watched(word):
     with pytest.raises(ValueError, match="one aligned 64-bit integer"):
         Watcher(word)
+
+
+def test_waking_reports_only_changes_and_loses_none():
+    progress, seen = Progress(), queue.Queue()
+    with Watcher(progress.word, lambda old, new: seen.put(new)) as watcher:
+        for value in range(1, 200):
+            watcher.wake()
+            progress.advance(value)
+            watcher.wake()
+            assert seen.get(timeout=30) == value
+    watcher.wake()
+    assert seen.empty()
+    with pytest.raises(ValueError, match="cannot advance to 199"):
+        progress.advance(199)
