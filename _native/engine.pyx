@@ -73,27 +73,40 @@ cdef class Hub:
     def take(self):
         cdef ws_event *event
         cdef ws_event *following
-        with nogil:
-            event = ws_hub_take(self.hub)
         events = []
-        while event:
-            events.append((event.ticket, event.error, event.message[:event.nbytes]))
-            following = event.next
-            free(event)
-            event = following
+        while not events:
+            with nogil:
+                event = ws_hub_take(self.hub)
+            if not event:
+                break
+            while event:
+                # Only the leading ones, so that futures finish in order.
+                if events or event.error or event.ticket == WS_MESSAGE_TICKET or not self.is_unseen(event.ticket):
+                    events.append((event.ticket, event.error, event.message[:event.nbytes]))
+                else:
+                    self.finish_unseen(event.ticket)
+                following = event.next
+                free(event)
+                event = following
         return events
 
+    cdef bint is_unseen(self, uint64_t ticket) except -1:
+        cdef dict fields = self.pending[ticket].__dict__
+        return "_condition" not in fields and "parts" not in fields
+
+    cdef finish_unseen(self, uint64_t ticket):
+        """Nothing may let go of the GIL between `is_unseen` and this."""
+        cdef dict fields = self.pending[ticket].__dict__
+        fields["_state"] = "FINISHED"
+        del self.pending[ticket], fields["lent"]
+
     cdef harvest(self):
-        """Finishes the futures that nobody has looked at, which then cost no thread a wake-up. It never lets go of the
-        GIL between its look and its deed."""
+        """Finishes the futures that nobody has looked at, which then cost no thread a wake-up."""
         cdef uint64_t ticket
-        cdef dict fields
         while (ticket := ws_hub_peek(self.hub)) != WS_MESSAGE_TICKET:
-            fields = self.pending[ticket].__dict__
-            if "_condition" in fields or "parts" in fields or not ws_hub_pop(self.hub, ticket):
+            if not self.is_unseen(ticket) or not ws_hub_pop(self.hub, ticket):
                 break
-            fields["_state"] = "FINISHED"
-            del self.pending[ticket], fields["lent"]
+            self.finish_unseen(ticket)
         ws_hub_tell(self.hub)
 
     def finish(self, uint64_t ticket, int error):

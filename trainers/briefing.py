@@ -145,13 +145,13 @@ class Briefing:
     def _ask(self, question: _Question) -> bytes:
         station, node, lead = self._station, self._station.node, self._listing.entry.lead
 
-        def poll() -> bytes | None:
+        def poll() -> bytes | TransportError | None:
             if this.nbytes is not None and len(this.data) >= this.nbytes:
                 return bytes(this.data)
             if sent.done() and (error := sent.exception()):
-                raise TransportError(f"cannot ask trainer rank 0 for the plan: {error}")
+                return TransportError(f"cannot ask trainer rank 0 for the plan: {error}")
             if node.is_silent(lead.key) or node.now - this.heard_at >= node.timeout_s:
-                raise TransportError(f"trainer rank 0 has not sent the plan for {node.now - this.heard_at:.1f} s")
+                return TransportError(f"trainer rank 0 has not sent the plan for {node.now - this.heard_at:.1f} s")
             return None
 
         with station:
@@ -160,7 +160,9 @@ class Briefing:
             link = station.engine.connect(lead)
             try:
                 sent = link.send(_QUESTION + question.model_dump_json().encode())
-                return station.until(poll)
+                if isinstance(answer := station.until(poll), TransportError):
+                    raise answer
+                return answer
             finally:
                 this.data, this.nbytes = bytearray(), 0
                 link.close()

@@ -16,7 +16,7 @@ from weightsync.channel.turn import Turn
 from weightsync.channel.worker import Worker
 from weightsync.engine import Transports
 from weightsync.errors import PlanError, WeightSyncError
-from weightsync.metrics import span
+from weightsync.metrics import is_profiling, span
 from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failure, Outcome
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
@@ -220,8 +220,10 @@ class Sender:
         return report
 
     def _await_outcome(self, tally: Tally) -> Outcome:
-        """In three waits, so that a profiler sees the stages."""
+        """For a profiler, in a wait for each stage."""
         station, rank = self._station, self._rank
+        if not is_profiling():
+            return station.until(rank.outcome)
         with span("sync.grant"):
             station.until(lambda: rank.outcome() or tally.began_at)
         with span("sync.write"):

@@ -26,9 +26,13 @@ SWAP_FAILURES = Counter("weightsync_swap_failures", "Swaps that raised", ["chann
 _NO_SPAN = nullcontext()
 
 
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled
+
+
 def span(name: str) -> AbstractContextManager[object]:
     """A range in the trace, if a profiler is running. `record_function` takes microseconds even if none is."""
-    return profiler.record_function(f"weightsync.{name}") if profiler._is_profiler_enabled else _NO_SPAN
+    return profiler.record_function(f"weightsync.{name}") if is_profiling() else _NO_SPAN
 
 
 @contextmanager

@@ -70,8 +70,8 @@ SABOTAGES = {
     "the baseline's version": (Scan, "fits", lambda self, base: bool(base), {"base"}),
     "the buffers' versions": (Memory, "_bases", take_the_spare_for_any_base, {"base"}),
     "the attempt in a status": (replica_lead, "_has_opened", take_any_attempt_for_this_one, WRONG),
-    "writing only once": (TrainerRank, "_can_start", start_a_write_as_often_as_it_is_heard, WRONG | {"base"}),
-    "one source for each replica": (TrainerRank, "_can_start", write_to_those_behind_a_relay_too, WRONG),
+    "writing only once": (TrainerRank, "_can_start", start_a_write_as_often_as_it_is_heard, WRONG | {"base", "source"}),
+    "one source for each replica": (TrainerRank, "_can_start", write_to_those_behind_a_relay_too, WRONG | {"source"}),
     "a relay's wait for a piece": (Memory, "expect", forward_a_piece_before_it_has_landed, WRONG),
 }
 # These only save time: few seeds find them.

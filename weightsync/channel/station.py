@@ -55,6 +55,7 @@ class Station:
         self.closed = False
         self._listeners: dict[bytes, Callable[[bytes], None]] = {}
         self._changed = threading.Condition(self.lock)
+        self._polls: list[Callable[[], object]] = []
         self._lines: dict[int, _Line] = {}
         self._deferred: deque[Callable[[], None]] = deque()
         self._stopping = threading.Event()
@@ -131,16 +132,23 @@ class Station:
         return locked
 
     def until(self, poll: Callable[[], T | None], timeout_s: float | None = None) -> T:
-        """Inside `with station:`, sleeps until `poll` gives something. The node is stepped when `timeout_s` is up."""
+        """Inside `with station:`, sleeps until `poll` gives something. The node is stepped when `timeout_s` is up.
+
+        Any thread that steps the node calls `poll` too, so as not to wake this one for nothing. It must not raise.
+        """
         deadline = float("inf") if timeout_s is None else self.node.now + timeout_s
         self._step()
-        while (result := poll()) is None:
-            if self.closed:
-                raise WeightSyncError(f"this {self._owner} was closed while the call was waiting")
-            left_s = deadline - self.node.now
-            if not self._sleep(left_s if 0 < left_s < MAX_TICK_S else MAX_TICK_S):
-                self.read_clock()
-                self._step()
+        try:
+            self._polls.append(poll)
+            while (result := poll()) is None:
+                if self.closed:
+                    raise WeightSyncError(f"this {self._owner} was closed while the call was waiting")
+                left_s = deadline - self.node.now
+                if not self._sleep(left_s if 0 < left_s < MAX_TICK_S else MAX_TICK_S):
+                    self.read_clock()
+                    self._step()
+        finally:
+            self._polls = [each for each in self._polls if each is not poll]
         return result
 
     def _sleep(self, seconds: float) -> bool:
@@ -158,7 +166,9 @@ class Station:
             if not self._deferred:
                 break
             self._deferred.popleft()()
-        self._changed.notify_all()
+        for poll in self._polls:
+            if poll() is not None:
+                self._changed.notify_all()
 
     def _on_message(self, data: bytes) -> None:
         if listener := self._listeners.get(data[:PREFIX_BYTES]):

@@ -33,6 +33,9 @@ class _Future(Future[None]):
             raise AttributeError(name)
         return vars(self).setdefault(name, threading.Condition() if name == "_condition" else [])
 
+    def done(self) -> bool:
+        return self._state == "FINISHED"
+
     def result(self, timeout: float | None = None) -> None:
         self._hurry()
         return super().result(timeout)

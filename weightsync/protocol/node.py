@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from weightsync.protocol.messages import Envelope, Message, Peer, Write
+from weightsync.protocol.urgency import MAX_WAIT_S, can_wait
 
 BEATS_PER_TIMEOUT = 8
 # A peer names its own timeout, which must not make this process spin.
@@ -87,27 +88,35 @@ class Node:
 
     def step(self) -> None:
         """Runs the machines until they have nothing new to tell each other, and sends what is new or due."""
-        own = self._contact(self.me.key).said
-        while True:
-            remote, settled = [], True
-            for machine in self.machines:
-                for peer, message in machine.advance():
-                    if peer.key != self.me.key:
-                        remote.append((peer, message))
-                    elif own.get(_topic(message)) != message:
-                        own[_topic(message)], settled = message, False
-                        self._deliver(peer.key, message)
-            if settled:
-                return self._post(remote)
+        me, machines = self.me.key, self.machines
+        own = self._contact(me).said
+        remote: list[list[Letter]] = [[] for _ in machines]
+        turn, due = 0, len(machines)
+        while turn < due:
+            letters = remote[turn % len(machines)] = []
+            for letter in machines[turn % len(machines)].advance():
+                peer, message = letter
+                if peer.key != me:
+                    letters.append(letter)
+                elif own.get(topic := _topic(message)) != message:
+                    own[topic], due = message, turn + len(machines)  # Each of the others runs once more.
+                    self._deliver(me, message)
+            turn += 1
+        for letters in remote:
+            self._post(letters)
 
     def _post(self, letters: Sequence[Letter]) -> None:
         for peer, message in letters:
-            contact = self._contact(peer.key)
+            contact, topic = self._contact(peer.key), _topic(message)
             if self.now >= contact.beat_at:
                 contact.said.clear()
                 contact.beat_at = self.now + _beat_s(contact.timeout_s)
-            if contact.said.get(_topic(message)) != message:
-                contact.said[_topic(message)] = message
+            if (said := contact.said.get(topic)) == message:
+                continue
+            if said and can_wait(said, message):
+                contact.beat_at = min(contact.beat_at, self.now + MAX_WAIT_S)
+            else:
+                contact.said[topic] = message
                 self._send(peer, Envelope(self.me.key, next(self._sequence), self.timeout_s, message))
 
     def forget_strangers(self) -> None:
