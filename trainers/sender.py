@@ -1,14 +1,17 @@
 """The sending side of a channel."""
 
+import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 import torch.distributed as dist
 
+from weightsync.archive.settings import ArchiveLike
 from weightsync.channel import arguments
 from weightsync.channel.station import FAREWELL_S, Station, close_when_dropped
 from weightsync.channel.store import StoreDown, StoreLike
@@ -20,6 +23,7 @@ from weightsync.metrics import is_profiling, span
 from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failure, Outcome
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
+from weightsync.trainers.archiving import Archiver, Destination
 from weightsync.trainers.monitor import Monitor
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.renaming import Rename
@@ -46,7 +50,8 @@ class SyncReport:
     """What this rank put on the wire."""
     seconds: float
     stages: dict[str, float]
-    """Seconds in `prepare` (checks, any snapshot), `grant` (other ranks, replicas, any planning), `write`, `ack`."""
+    """Seconds in `prepare` (checks, any snapshot), `grant` (other ranks, replicas, any planning), `write`, `ack`, and
+    with an archive in `archive` (the copy that is uploaded later)."""
     transports: dict[str, str]
     """By delivered replica."""
 
@@ -64,6 +69,9 @@ class Sender:
 
     `delta` says where only the changes since the last version are sent, which takes a copy of what was sent: with
     "auto", between hosts. "host" is the same, with that copy in host memory. True is everywhere, and False nowhere.
+
+    `archive` is a URL, a path or an `Archive`, where versions are also stored, in the background. If uploads fall
+    behind, versions are skipped. A lone rank that has one and `min_replicas=0` needs neither a store nor Ray.
     """
 
     def __init__(
@@ -80,15 +88,20 @@ class Sender:
         rename: Rename | None = None,
         verify: bool = False,
         delta: Delta = "auto",
+        archive: ArchiveLike | None = None,
     ) -> None:
         rank, world_size = _place_in_group(rank, world_size)
         min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
         scans = Scans(delta)
         self._min_replicas, self._verifies = min_replicas, verify
         self._source = Source(weights, rename)
+        destination = None if archive is None else Destination(archive, weights, rank, timeout)
+        if destination and store is None and (world_size, min_replicas) == (1, 0) and not _is_in_ray():
+            store = dist.HashStore()
         self._station = station = Station(channel, store, transport, timeout, replica=None, gpu=self._source.gpu)
         try:
             terms = f"min_replicas={min_replicas}" + (" and verify=True" if verify else "")
+            terms += f" and {destination.settings}" if destination else ""
             listing = station.meet(self._source.manifest, rank, world_size, terms)
         except BaseException:
             station.close()
@@ -107,6 +120,13 @@ class Sender:
             self._lead = scout.lead if scout else None
             station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
         self._stop = partial(_stop, station, scout, witness, *self._routes.workers, self._background)
+        try:
+            self._archiver = Archiver(destination, station, listing, rank) if destination else None
+        except BaseException:
+            self._release()
+            raise
+        if self._archiver:
+            self._stop = partial(_in_turn, self._archiver.stop, self._stop)
         close_when_dropped(self, self._stop)
 
     def sync(self, step: int | None = None) -> SyncReport:
@@ -131,9 +151,18 @@ class Sender:
             return self._background.submit(partial(self._round, *prepared), self._pending)
 
     def close(self) -> None:
-        """Finishes any sync in flight, and tells the replicas that no more versions will come."""
+        """Finishes any sync in flight, and tells the replicas that no more versions will come.
+
+        With an archive it first waits until the last version is stored there, and raises if that cannot be.
+        """
         try:
-            self._settle()
+            try:
+                self._settle()
+            except Exception:
+                with suppress(WeightSyncError):  # The versions before the one that failed are still worth having.
+                    self._finish_archive()
+                raise
+            self._finish_archive()
         finally:
             with self._station:
                 self._rank.failure = Failure("ChannelClosed", "its Sender has been closed")
@@ -149,6 +178,18 @@ class Sender:
             self._release()  # A trainer that failed has not finished: the replicas wait for its successor.
         else:
             self.close()
+
+    def _finish_archive(self) -> None:
+        if self._archiver:
+            self._archiver.finish()
+
+    def _leave(self) -> None:
+        """Ends as one that has finished, but the replicas are not told, and so wait for another trainer."""
+        with self._station.lock:
+            self._station.node.machines = []
+            if self._lead and not self._lead.failure:
+                self._lead.failure = Failure("ChannelClosed", "the trainer has left")
+        self._release()
 
     def _release(self) -> None:
         self._stop()
@@ -180,7 +221,7 @@ class Sender:
 
     def _let_go(self, live: Placement) -> Shift:
         """Copies the weights: into the baselines if those have all that will be sent, and else into a snapshot."""
-        cuts = [] if self._verifies else self._routes.baselines(live, self._min_replicas)
+        cuts = [] if self._verifies or self._archiver else self._routes.baselines(live, self._min_replicas)
         if not cuts:
             return self._routes.shift(self._source.snapshot())
         self._source.drop_snapshot()
@@ -202,9 +243,21 @@ class Sender:
         except BaseException as error:
             self._skip(Failure.of(error))
             raise
+        archiver, placement = self._archiver, shift.placement
+        with archiver.yielding() if archiver else nullcontext():
+            report = self._deliver(shift, step, called_at)
+            if archiver:
+                seconds = archiver.keep(report.version, step, placement)
+                report = replace(report, seconds=report.seconds + seconds, stages=report.stages | {"archive": seconds})
+        self._monitor.succeeded(report.seconds, report.stages)
+        return report
+
+    def _deliver(self, shift: Shift, step: int | None, called_at: float) -> SyncReport:
         ready_at = time.monotonic()
         with self._routes.working(shift) as tally, self._station:
             self._station.check_open()
+            if self._lead and self._archiver:
+                self._lead.highest = max(self._lead.highest, self._archiver.highest)
             self._rank.failure = None
             self._rank.enter(step)
             try:
@@ -215,9 +268,7 @@ class Sender:
         self._monitor.ended(outcome, step, tally.nbytes, transports)
         if outcome.failure:
             raise self._explain(outcome, outcome.failure)
-        report = _report(outcome, step, tally, transports, called_at, ready_at)
-        self._monitor.succeeded(report.seconds, report.stages)
-        return report
+        return _report(outcome, step, tally, transports, called_at, ready_at)
 
     def _await_outcome(self, tally: Tally) -> Outcome:
         """For a profiler, in a wait for each stage."""
@@ -271,6 +322,16 @@ def _place_in_group(rank: int | None, world_size: int | None) -> tuple[int, int]
     if rank is None or world_size is None:
         raise ValueError("give both rank and world_size, or neither to take them from torch.distributed")
     return arguments.place(rank, world_size, MAX_TRAINER_RANKS)
+
+
+def _is_in_ray() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
+
+
+def _in_turn(*calls: Callable[[], None]) -> None:
+    for call in calls:
+        call()
 
 
 def _report(
