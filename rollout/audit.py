@@ -41,6 +41,7 @@ class _Case:
     heard: set[int] = field(default_factory=set)
     """The trainer ranks whose parts have all come."""
     is_counted: bool = False
+    checked_since: float | None = None
     digester: Reader = field(default_factory=lambda: Reader(Digester()))
 
     @property
@@ -71,6 +72,12 @@ class Auditor:
 
         return counted
 
+    @property
+    def checking_ms(self) -> int:
+        """For how long a check has been under way. It waits for nobody, so that is no stall."""
+        since = self._case.checked_since if self._case else None
+        return 0 if since is None else int(1000 * (self._station.node.now - since))
+
     def close(self) -> None:
         """Gives the version up. Its memory is read no more."""
         if self._case:
@@ -100,6 +107,7 @@ class Auditor:
                 case.landed(Failure.of(error) if (error := future.exception()) else None)
 
         if case.is_complete:
+            case.checked_since = self._station.node.now
             self._station.when_done(self._worker.submit(lambda: self._check(case)), checked)
 
     def _check(self, case: _Case) -> None:

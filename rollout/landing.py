@@ -34,7 +34,7 @@ class Landing:
 
     @property
     def moved(self) -> int:
-        return self._streams.moved
+        return self._streams.moved + self._auditor.checking_ms
 
     @property
     def fits(self) -> bool:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from weightsync import notes
 from weightsync.channel.descriptors import LINKS_PER_ROUTE
@@ -20,8 +21,8 @@ MAX_IDLE_VERSIONS = 4
 @dataclass(eq=False)
 class _Hop:
     link: Link
-    batches: dict[tuple[int, int], tuple[bytes, Batch]] = field(default_factory=dict)
-    """By this rank's memory and the piece's immediate, with the piece."""
+    batches: WeakKeyDictionary[Memory, dict[int, tuple[bytes, Batch]]] = field(default_factory=WeakKeyDictionary)
+    """For as long as the memory that they read lives. By the piece's immediate, with the piece."""
     idle_versions: int = 0
 
 
@@ -76,10 +77,11 @@ class Relay:
         pointer = memory.mapping.pointer if isinstance(memory, SharedMemory) else memory.pointer
         device = None if is_shared else memory.device  # type: ignore[union-attr]
         try:
-            known, batch = hop.batches.get((pointer, imm), (None, None))
+            batches = hop.batches.setdefault(memory, {})
+            known, batch = batches.get(imm, (None, None))
             if not batch or known != piece:
                 batch = hop.link.prepare(notes.decode_piece(piece, pointer), device=device, ordered=False)
-                hop.batches[pointer, imm] = piece, batch
+                batches[imm] = piece, batch
             self._sent.append(batch.submit(imm=imm))
         except (TransportError, ValueError) as error:
             logger.debug("cannot pass a piece on: %s", error)

@@ -1,4 +1,4 @@
-"""The rollout's side of streams (notes.py): it applies patches, awaits dense pieces, and passes both on."""
+"""The rollout's side of streams (notes.py): it applies patches, awaits and checks dense pieces, and passes both on."""
 
 import logging
 import threading
@@ -13,6 +13,7 @@ from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.deltas import Patcher
 from weightsync.engine import Descriptor
+from weightsync.engine.link import join
 from weightsync.errors import TransportError
 from weightsync.notes import Kind, Note
 from weightsync.protocol.messages import Failure, Offer, immediate
@@ -23,15 +24,21 @@ logger = logging.getLogger(__name__)
 
 # `close` waits for the patches of this many notes.
 NOTES_AT_ONCE = 16
+# In place of a base: the spare buffer as it is.
+_LANDED = -1
+_MISRELAYED = 'a relayed piece is wrong; a replica that changes its weights after a swap should use mode="copy"'
 
 
 @dataclass(eq=False)
 class _Stream:
     base: int
+    is_relayed: bool
     next: int = 1
     pieces: int = 0
     unfinished: int = 1
-    """Its patches and pieces, and its end."""
+    """Its patches, pieces and checks, and its end."""
+    landings: list[Future[None]] = field(default_factory=list)
+    """What the next check must wait for."""
 
 
 @dataclass(eq=False)
@@ -44,7 +51,10 @@ class _Arrival:
     bases: dict[int, Memory]
     refuse: Callable[[Failure], None]
     streams: dict[int, _Stream] = field(default_factory=dict)
-    patches: deque[tuple[_Stream, list[bytes | memoryview]]] = field(default_factory=deque)
+    pieces: deque[tuple[_Stream, bytes, int]] = field(default_factory=deque)
+    """To pass on, with their immediates."""
+    patches: deque[tuple[_Stream, int, list[bytes | memoryview]]] = field(default_factory=deque)
+    """To apply, with their base."""
     patchers: dict[int, Patcher] = field(default_factory=dict)
 
 
@@ -101,62 +111,84 @@ class Streams:
             self.moved += 1
             if not stream:
                 base, chain = notes.decode_start(note.body)
-                arrival.streams[note.writer] = _Stream(base)
+                arrival.streams[note.writer] = _Stream(base, any(each.key == arrival.target.key for each in chain[1:]))
                 self._relay.start(arrival.target, arrival.spare, chain)
             self._relay.pass_on(data)
             if not stream:
                 return
             stream.next += 1
-            stream.unfinished += note.kind in (Kind.PATCH, Kind.DENSE)
+            if note.kind == Kind.CHECK and not stream.is_relayed:
+                return
+            stream.unfinished += note.kind != Kind.END
             if note.kind == Kind.DENSE:  # Under the lock, or the expectation could outlive the version.
                 imm = notes.piece_immediate(note.writer, stream.pieces)
                 stream.pieces, landed = stream.pieces + 1, self._counter.expect(imm)
         if note.kind == Kind.PATCH:
-            arrival.patches.append((stream, notes.decode_patches(note.body)))
-            self._worker.submit(partial(self._apply, arrival))
+            self._queue(arrival, stream, stream.base, notes.decode_patches(note.body))
         elif note.kind == Kind.DENSE:
+            stream.landings.append(landed)
             landed.add_done_callback(partial(self._piece_landed, arrival, stream, imm, note.body))
+        elif note.kind == Kind.CHECK:  # A relay may have read the pieces from weights that its user was changing.
+            digests, stream.landings = notes.decode_patches(note.body), [join(stream.landings)]
+            stream.landings[0].add_done_callback(partial(self._pieces_landed, arrival, stream, digests))
         else:
             self._finish(arrival, stream)
 
     def _piece_landed(
         self, arrival: _Arrival, stream: _Stream, imm: int, piece: bytes | memoryview, landed: Future[None]
     ) -> None:
-        def forward() -> None:
-            with self._storing:
-                if self._arrival is arrival:
-                    self._relay.forward(bytes(piece), imm)
-            self._finish(arrival, stream)
-
         if error := landed.exception():
             self._refuse(arrival, error)
         elif self._relay.is_active:
-            self._worker.submit(forward)
+            arrival.pieces.append((stream, bytes(piece), imm))
+            self._worker.submit(partial(self._work, arrival))
         else:
             self._finish(arrival, stream)
 
-    def _apply(self, arrival: _Arrival) -> None:
-        """On the worker's thread: all the patches that are waiting, since a GPU takes many at a time."""
-        while arrival.patches:
-            waiting = [arrival.patches.popleft() for _ in range(min(len(arrival.patches), NOTES_AT_ONCE))]
+    def _pieces_landed(
+        self, arrival: _Arrival, stream: _Stream, digests: list[bytes | memoryview], landed: Future[None]
+    ) -> None:
+        if not landed.exception():
+            self._queue(arrival, stream, _LANDED, digests)
+
+    def _queue(self, arrival: _Arrival, stream: _Stream, base: int, patches: list[bytes | memoryview]) -> None:
+        arrival.patches.append((stream, base, patches))
+        self._worker.submit(partial(self._work, arrival))
+
+    def _work(self, arrival: _Arrival) -> None:
+        """On the worker's thread. Pieces are passed on first, since the rest of the chain waits for them."""
+        while arrival.pieces or arrival.patches:
             with self._storing:
                 if self._arrival is not arrival:
                     return
-                try:
-                    for base in {stream.base for stream, _ in waiting} if self.fits else ():
-                        patches = [patch for stream, some in waiting if stream.base == base for patch in some]
-                        self._patcher(arrival, base).apply(patches)
-                except Exception as error:  # The streams go on, for the sake of the replicas behind this one.
-                    logger.warning("version %d must be sent dense: %s", arrival.offer.version, error)
-                    self.fits = False
-            for stream, _ in waiting:
+                streams = self._forward(arrival) if arrival.pieces else self._apply(arrival)
+            for stream in streams:
                 self._finish(arrival, stream)
 
+    def _forward(self, arrival: _Arrival) -> list[_Stream]:
+        stream, piece, imm = arrival.pieces.popleft()
+        self._relay.forward(piece, imm)
+        return [stream]
+
+    def _apply(self, arrival: _Arrival) -> list[_Stream]:
+        """Many of the patches that are waiting, since a GPU takes many at a time."""
+        waiting = [arrival.patches.popleft() for _ in range(min(len(arrival.patches), NOTES_AT_ONCE))]
+        for base in {base for _, base, _ in waiting}:
+            try:
+                if self.fits:
+                    patches = [patch for _, its_base, some in waiting if its_base == base for patch in some]
+                    self._patcher(arrival, base).apply(patches)
+            except Exception as error:  # The streams go on, for the sake of the replicas behind this one.
+                cause = f"{_MISRELAYED} ({error})" if base == _LANDED else error
+                logger.warning("version %d must be sent dense: %s", arrival.offer.version, cause)
+                self.fits = False
+        return [stream for stream, _, _ in waiting]
+
     def _patcher(self, arrival: _Arrival, base: int) -> Patcher:
-        if base not in arrival.bases:
+        if (memory := arrival.spare if base == _LANDED else arrival.bases.get(base)) is None:
             raise TransportError(f"its patches are for version {base}, which this rank no longer holds")
         if base not in arrival.patchers:
-            arrival.patchers[base] = Patcher(arrival.bases[base], arrival.spare)
+            arrival.patchers[base] = Patcher(memory, arrival.spare)
         return arrival.patchers[base]
 
     def _finish(self, arrival: _Arrival, stream: _Stream) -> None:

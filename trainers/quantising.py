@@ -1,12 +1,11 @@
 """FP8 in flight: a trainer rank's quantised copy of its own shards, made once for each version."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
-from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -22,22 +21,26 @@ from weightsync.plan.stock import Duty
 from weightsync.plan.trades import Trade
 from weightsync.protocol.node import name_ranks
 from weightsync.quantiser import Job, Quantiser
+from weightsync.trainers.errand import Errand
 from weightsync.trainers.exchange import Exchange, Maxima
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.shift import Shift
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class _Batch:
     """One version."""
 
-    version: int
     shift: Shift
     ready: Future[None] = field(default_factory=Future)
     awaited: set[int] = field(default_factory=set)
     """The ranks whose maxima have yet to come."""
+
+    def settle(self, error: Exception | None) -> None:
+        if error:
+            self.ready.set_exception(error)
+        else:
+            self.ready.set_result(None)
 
 
 class Quantising:
@@ -68,12 +71,28 @@ class Quantising:
                     self._placements[plain] = self._place(plain)
         return self._placements[plain]
 
-    def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None]:
-        """Inside `with station:`. It finishes when the quantised shards hold that version."""
-        if not self._batch or self._batch.version != version:
-            batch = self._batch = _Batch(version, shift)
-            self._then(batch, shift.submit(partial(self._measure, plain)), partial(self._trade_maxima, plain))
+    def fill(self, version: int, shift: Shift) -> Future[None]:
+        """Inside `with station:`. It finishes when the quantised shards hold the shift's version."""
+        if not self._batch or not self.has_begun(shift):
+            batch = self._batch = _Batch(shift)
+            errand, plain = Errand(self._station, batch.settle), shift.placement
+            trade = partial(self._trade_maxima, errand, version, plain, batch)
+            errand.then(shift.submit(partial(self._measure, plain)), trade)
         return self._batch.ready
+
+    def fill_alone(self, shift: Shift) -> None:
+        assert not self.trades
+        plain = shift.placement
+        shift.submit(lambda: self._quantise(plain, self._measure(plain), ())).result()
+        self._batch = _Batch(shift)
+        self._batch.settle(None)
+
+    def has_begun(self, shift: Shift) -> bool:
+        return self._batch is not None and self._batch.shift is shift
+
+    @property
+    def trades(self) -> bool:
+        return bool(self._trade.sends or self._trade.receives)
 
     @property
     def hindrance(self) -> str | None:
@@ -88,38 +107,29 @@ class Quantising:
             np.maximum(maxima, job.measure(), out=maxima)
         return maxima
 
-    def _trade_maxima(self, plain: Placement, batch: _Batch, maxima: Maxima) -> None:
-        topic, receives = (self._digest, batch.version), self._trade.receives
+    def _trade_maxima(self, errand: Errand, version: int, plain: Placement, batch: _Batch, maxima: Maxima) -> None:
+        topic, receives = (self._digest, version), self._trade.receives
         heard: list[tuple[Ints, Maxima]] = []
+        all_heard: Future[None] = Future()
 
-        def quantise() -> None:
-            for entries, values in heard:
-                np.maximum.at(maxima, entries, values)
-            for job in self._jobs[plain]:
-                job.quantise(maxima)
-
-        def listen(is_first: bool = False) -> None:
-            if not batch.awaited and not is_first:
-                return
+        def listen() -> None:
             for rank in list(batch.awaited):
                 if (values := self._exchange.heard(topic, rank, len(receives[rank]))) is not None:
                     heard.append((receives[rank], values))
                     batch.awaited.remove(rank)
-            if not batch.awaited:
-                self._then(batch, batch.shift.submit(quantise), lambda batch, _: batch.ready.set_result(None))
+            if not batch.awaited and not all_heard.done():
+                all_heard.set_result(None)
 
         batch.awaited = set(receives)
         self._exchange.tell(topic, {rank: maxima[entries] for rank, entries in self._trade.sends.items()}, listen)
-        listen(is_first=True)
+        listen()
+        errand.then(all_heard, lambda _: errand.then(batch.shift.submit(partial(self._quantise, plain, maxima, heard))))
 
-    def _then(self, batch: _Batch, future: Future[T], step: Callable[[_Batch, T], None]) -> None:
-        def go_on(_: object) -> None:
-            try:
-                step(batch, future.result())
-            except Exception as error:
-                batch.ready.set_exception(error)
-
-        self._station.when_done(future, go_on)
+    def _quantise(self, plain: Placement, maxima: Maxima, heard: Iterable[tuple[Ints, Maxima]]) -> None:
+        for entries, values in heard:
+            np.maximum.at(maxima, entries, values)
+        for job in self._jobs[plain]:
+            job.quantise(maxima)
 
     def _place(self, plain: Placement) -> Placement:
         """Each shard is quantised on the device where it lies."""

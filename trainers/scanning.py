@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Literal, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -110,6 +111,26 @@ class Scan:
             self._holds = this.version
 
 
+class Digests:
+    """Patches that change nothing, by which a replica checks the dense pieces that another has passed on."""
+
+    def __init__(self) -> None:
+        self.voucher: Voucher | None = None
+        """Made for the first chain."""
+        self._found: dict[int, list[bytes]] = {}
+
+    def of(self, indices: Sequence[int], shift: Shift) -> list[bytes]:
+        """On the shift's thread. A piece is read once in a round, however many chains it goes to."""
+        assert self.voucher
+        if not self._found:
+            shift.at_end(self._found.clear)
+        missing = [index for index in indices if index not in self._found]
+        for _, neighbours in groupby(enumerate(missing), lambda each: each[1] - each[0]):
+            run = [index for _, index in neighbours]
+            self._found.update(zip(run, self.voucher.run(run[0], run[-1] + 1), strict=True))
+        return [patch for index in indices for patch in self._found[index]]
+
+
 @dataclass(frozen=True, eq=False)
 class Section:
     """The pieces of a route that lie in one place and are treated alike."""
@@ -119,6 +140,7 @@ class Section:
     """Dense, from that place: the baseline's, if there is one."""
     scan: Scan | None = None
     reader: Scanner | Voucher | None = None
+    digests: Digests = field(default_factory=Digests)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +153,16 @@ class Cut:
     def is_kept(self) -> bool:
         """Whether all of it is in baselines."""
         return all(section.scan and section.scan.baseline for section in self.sections)
+
+    @property
+    def can_vouch(self) -> bool:
+        return all(section.digests.voucher for section in self.sections)
+
+    def prepare_to_vouch(self) -> None:
+        """On the planner's thread, since on a GPU it compiles."""
+        for section in self.sections:
+            if not section.digests.voucher:
+                section.digests.voucher = Voucher(section.pieces, section.place)
 
     def scan(self, shift: Shift) -> None:
         for section in self.sections:

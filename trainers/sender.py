@@ -24,10 +24,12 @@ from weightsync.protocol.messages import MAX_REPLICAS, MAX_TRAINER_RANKS, Failur
 from weightsync.protocol.trainer_lead import SUPERSEDED
 from weightsync.protocol.trainer_rank import TrainerRank
 from weightsync.trainers.archiving import Archiver, Destination
+from weightsync.trainers.courier import Courier, Tally
+from weightsync.trainers.keeping import Keeper
 from weightsync.trainers.monitor import Monitor
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.renaming import Rename
-from weightsync.trainers.routes import Routes, Tally
+from weightsync.trainers.routes import Routes
 from weightsync.trainers.scanning import Delta, Scans
 from weightsync.trainers.scout import Scout
 from weightsync.trainers.shift import Shift
@@ -93,7 +95,6 @@ class Sender:
         rank, world_size = _place_in_group(rank, world_size)
         min_replicas = arguments.integer("min_replicas", min_replicas, 0, MAX_REPLICAS)
         scans = Scans(delta)
-        self._min_replicas, self._verifies = min_replicas, verify
         self._source = Source(weights, rename)
         destination = None if archive is None else Destination(archive, weights, rank, timeout)
         if destination and store is None and (world_size, min_replicas) == (1, 0) and not _is_in_ray():
@@ -108,18 +109,22 @@ class Sender:
             raise
         self._epoch = listing.entry.epoch
         self._routes = Routes(station, rank, listing, scans)
+        self._courier = Courier(station, rank, self._routes)
+        # Claims and archives also read what this rank does not write, which is in no baseline here.
+        self._keeper = None if verify or destination else Keeper(station, self._routes, scans, min_replicas)
         self._background = Worker("sync")
         self._pending: _ReportFuture | None = None
         self._skipping: Future[None] | None = None
         self._monitor = Monitor(channel, rank)
-        witness = Witness(station, rank, self._routes) if verify else None
+        witness = Witness(station, rank, self._routes, self._courier) if verify else None
         self._turn = Turn("sync")
         with station:
-            self._rank = TrainerRank(station.node, listing.entry.lead, witness or self._routes)
+            self._rank = TrainerRank(station.node, listing.entry.lead, witness or self._courier)
             scout = Scout(station, listing, self._routes, self._monitor, min_replicas, verify) if rank == 0 else None
             self._lead = scout.lead if scout else None
             station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
-        self._stop = partial(_stop, station, scout, witness, *self._routes.workers, self._background)
+        workers = (*self._routes.workers, self._courier.worker, self._background)
+        self._stop = partial(_stop, station, scout, witness, *workers)
         try:
             self._archiver = Archiver(destination, station, listing, rank) if destination else None
         except BaseException:
@@ -148,7 +153,7 @@ class Sender:
         with self._turn:
             prepared = self._prepare(step, snapshot=True)
             self._pending = _ReportFuture()
-            return self._background.submit(partial(self._round, *prepared), self._pending)
+            return self._background.submit(partial(self._round_async, *prepared), self._pending)
 
     def close(self) -> None:
         """Finishes any sync in flight, and tells the replicas that no more versions will come.
@@ -193,6 +198,7 @@ class Sender:
 
     def _release(self) -> None:
         self._stop()
+        self._courier.close()
         self._routes.close()
         self._source.close()
 
@@ -213,7 +219,7 @@ class Sender:
             called_at = time.monotonic()
             with span("sync.prepare"):
                 live = self._source.place()
-                return self._let_go(live) if snapshot else self._routes.shift(live), step, called_at
+                return self._let_go(live) if snapshot else self._courier.shift(live), step, called_at
         except BaseException as error:
             # The other ranks may be in this round. Queued, since Ctrl-C can leave the last one still running.
             self._skipping = self._background.submit(partial(self._skip, Failure.of(error)))
@@ -221,16 +227,19 @@ class Sender:
 
     def _let_go(self, live: Placement) -> Shift:
         """Copies the weights: into the baselines if those have all that will be sent, and else into a snapshot."""
-        cuts = [] if self._verifies or self._archiver else self._routes.baselines(live, self._min_replicas)
-        if not cuts:
-            return self._routes.shift(self._source.snapshot())
+        if not (keep := self._keeper and self._keeper.keep(live)):
+            return self._courier.shift(self._source.snapshot())
         self._source.drop_snapshot()
         self._source.await_kernels()
-        shift = self._routes.shift(live)
-        shift.is_scanned = True
-        for cut in cuts:
-            cut.scan(shift)
+        keep.fill(shift := self._courier.shift(live))
         return shift
+
+    def _round_async(self, shift: Shift, step: int | None, called_at: float) -> SyncReport:
+        try:
+            return self._round(shift, step, called_at)
+        finally:
+            if self._keeper and self._keeper.may_keep_all:
+                self._source.drop_snapshot()
 
     def _skip(self, failure: Failure) -> None:
         with self._station:
@@ -254,7 +263,7 @@ class Sender:
 
     def _deliver(self, shift: Shift, step: int | None, called_at: float) -> SyncReport:
         ready_at = time.monotonic()
-        with self._routes.working(shift) as tally, self._station:
+        with self._courier.working(shift) as tally, self._station:
             self._station.check_open()
             if self._lead and self._archiver:
                 self._lead.highest = max(self._lead.highest, self._archiver.highest)
@@ -278,7 +287,7 @@ class Sender:
         with span("sync.grant"):
             station.until(lambda: rank.outcome() or tally.began_at)
         with span("sync.write"):
-            station.until(lambda: rank.outcome() or (None if self._routes.is_writing else True))
+            station.until(lambda: rank.outcome() or (None if self._courier.is_writing else True))
         with span("sync.ack"):
             return station.until(rank.outcome)
 

@@ -1,10 +1,12 @@
 """The trainer's side of streams (notes.py): one route, piece by piece, as patches or dense."""
 
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
 from weightsync import notes
+from weightsync.deltas import Voucher
 from weightsync.engine import Batch, Descriptor, Link
 from weightsync.engine.link import join
 from weightsync.notes import Kind, Note
@@ -40,42 +42,62 @@ class Stream:
         self._heard = dict.fromkeys(course.sections, 0)
         self._left = sum(len(section.pieces) for section in course.sections)
         self._futures: list[Future[None]] = []
-        self._has_failed = False
-        shift.submit(partial(self._start, shift))
+        self._backlog: deque[tuple[Section, int, Sequence[Patches]]] = deque()
+        """Pieces that can be sent, with the index of the first. Unless it is empty, a step is queued."""
+        self._shift = shift
+        shift.submit(self._start)
 
-    def _start(self, shift: Shift) -> None:
+    def _start(self) -> None:
         for section in self._course.sections:
             if section.scan and section.reader:
-                section.scan.follow(section.reader, shift, self._order.version, partial(self._hear, section))
+                section.scan.follow(section.reader, self._shift, self._order.version, partial(self._hear, section))
             else:
                 self._hear(section, [None] * len(section.pieces))
 
     def _hear(self, section: Section, news: Sequence[Patches] | BaseException) -> None:
-        if self._has_failed or not news:
+        if self.sent.done() or not news:
+            return
+        if isinstance(news, BaseException):
+            self.sent.set_exception(news)
+            return
+        # A chain's pieces are digested a few at a time, so that all routes move on in turn.
+        voucher, first, is_idle = section.digests.voucher, self._heard[section], not self._backlog
+        stride = voucher.stride if self._chain and voucher else len(news)
+        self._backlog.extend((section, first + at, news[at : at + stride]) for at in range(0, len(news), stride))
+        self._heard[section] += len(news)
+        if is_idle:
+            self._step()
+
+    def _step(self) -> None:
+        if self.sent.done():
             return
         try:
-            if isinstance(news, BaseException):
-                raise news
-            self._send(section, news)
+            self._send(*self._backlog.popleft())
         except Exception as error:
-            self._has_failed = True
             self.sent.set_exception(error)
+        if self._backlog:
+            self._shift.submit(self._step)
 
-    def _send(self, section: Section, found: Sequence[Patches]) -> None:
+    def _send(self, section: Section, first: int, found: Sequence[Patches]) -> None:
         if not self._notes:
             self._note(Kind.START, notes.encode_start(self._order.base, self._chain))
         fits = section.scan and section.scan.fits(self._order.base)
         for body in notes.encode_patches(patch for patches in found if fits for patch in patches or ()):
             self.nbytes += self._note(Kind.PATCH, body)
-        for index, patches in enumerate(found, self._heard[section]):
-            if fits and patches is not None:
-                continue
+        dense = [index for index, patches in enumerate(found, first) if not fits or patches is None]
+        for index in dense:
             batch, whereabouts = self._course.dense(section, index)
             self._futures.append(batch.submit(imm=notes.piece_immediate(self._writer, self._dense_pieces)))
             self._note(Kind.DENSE, whereabouts if self._chain else b"")
             self._dense_pieces += 1
             self.nbytes += batch.nbytes
-        self._heard[section] += len(found)
+        if dense and self._chain:  # After the pieces, which thus wait for no digest.
+            if isinstance(section.reader, Voucher):
+                digests = [patch for patches in found for patch in patches or ()]
+            else:
+                digests = section.digests.of(dense, self._shift)
+            for body in notes.encode_patches(digests):
+                self._note(Kind.CHECK, body)
         self._left -= len(found)
         if not self._left:
             self._note(Kind.END)

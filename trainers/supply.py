@@ -29,13 +29,23 @@ class Supply:
         """Where `held` lies. Inside `with station:`, only once `fill` has finished."""
         return self._quantising.place(plain) if self._quantising else plain
 
-    def fill(self, version: int, plain: Placement, shift: Shift) -> Future[None] | None:
+    def fill(self, version: int, shift: Shift) -> Future[None] | None:
         """Inside `with station:`. If there is work to do before the routes can be read, its future."""
-        return self._quantising.fill(version, plain, shift) if self._quantising else None
+        return self._quantising.fill(version, shift) if self._quantising else None
+
+    def fill_alone(self, shift: Shift) -> None:
+        """Outside `with station:`: all that work at once, before the round has begun. Not if it `trades`."""
+        if self._quantising:
+            self._quantising.fill_alone(shift)
+
+    def has_filled(self, shift: Shift) -> bool:
+        """Whether `fill` would start to read no weights."""
+        return not self._quantising or self._quantising.has_begun(shift)
 
     @property
-    def quantises(self) -> bool:
-        return self._quantising is not None
+    def trades(self) -> bool:
+        """Whether filling it takes other ranks, or they need this one."""
+        return self._quantising is not None and self._quantising.trades
 
     @property
     def hindrance(self) -> str | None:

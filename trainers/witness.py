@@ -3,10 +3,10 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import starmap
-from typing import TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from weightsync import claims
@@ -15,14 +15,17 @@ from weightsync._native.kernels import Digester
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.digests import Reader, Readings
-from weightsync.engine import Descriptor, Link
+from weightsync.engine import Link
+from weightsync.errors import WeightSyncError
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.boxes import Boxes
-from weightsync.protocol.messages import Failure, Peer, Write
+from weightsync.plan.parts import Part
+from weightsync.protocol.messages import Failure, Write
+from weightsync.trainers.briefing import Charge
+from weightsync.trainers.courier import Courier
+from weightsync.trainers.errand import Errand
 from weightsync.trainers.placement import Placement
-from weightsync.trainers.routes import Routes, Survey
-
-T = TypeVar("T")
+from weightsync.trainers.routes import Replica, Routes
 
 
 @dataclass(eq=False)
@@ -44,7 +47,8 @@ class _Holding:
 
 @dataclass(eq=False)
 class _Replica:
-    ranks: list[tuple[Peer, _Holding]] = field(default_factory=list)
+    holdings: list[_Holding] = field(default_factory=list)
+    """By rollout rank."""
     planned_for: Manifest | None = None
     links: dict[int, Link] = field(default_factory=dict)
     """To the mailboxes, by rollout rank."""
@@ -52,23 +56,22 @@ class _Replica:
 
 @dataclass(eq=False)
 class _Testimony:
-    """One version's write to one replica, and its claims."""
+    """One version's claims, for one replica and the chain that it heads."""
 
-    version: int
-    targets: Sequence[Descriptor]
-    done: Callable[[Failure | None], None]
     digester: Reader
     is_digesting: bool = True
-    unfinished: int = 2
-    """The write, the digests, and then each message."""
+
+
+Messages = list[list[bytes]]
+"""For one replica, by rollout rank."""
 
 
 class Witness:
-    """A `Writer` that adds claims to another's writes. Its methods are called inside `with station:`."""
+    """A `Writer` that adds claims to a courier's writes. Its methods are called inside `with station:`."""
 
-    def __init__(self, station: Station, rank: int, routes: Routes) -> None:
+    def __init__(self, station: Station, rank: int, routes: Routes, courier: Courier) -> None:
         self.worker = Worker("witness")
-        self._station, self._rank, self._routes = station, rank, routes
+        self._station, self._rank, self._routes, self._courier = station, rank, routes, courier
         self._replicas: dict[int, _Replica] = {}
         self._open: dict[int, _Testimony] = {}
         self._holdings: WeakValueDictionary[bytes, _Holding] = WeakValueDictionary()
@@ -77,85 +80,80 @@ class Witness:
         for key in self._replicas.keys() - set(replicas):
             self.abort(key)
             del self._replicas[key]
-        self._routes.keep(replicas)
+        self._courier.keep(replicas)
 
     def write(self, order: Write, onward: Sequence[Write], done: Callable[[Failure | None], None]) -> None:
-        replica = order.replica
-        known = self._replicas.setdefault(replica, _Replica())
-        this = self._open[replica] = _Testimony(order.version, order.targets, done, Reader(Digester()))
+        """Claims are small, and also come from ranks that have no stream to put them in. So they are not relayed."""
+        chain = [order, *onward]
+        known, *_ = [self._replicas.setdefault(each.replica, _Replica()) for each in chain]
+        charges = [self._routes.replica(each.replica).charge for each in onward]
+        this = self._open[order.replica] = _Testimony(Reader(Digester()))
 
-        def start(survey: Survey) -> None:
+        def start(errand: Errand, replica: Replica, placement: Placement) -> None:
             def digest(_: object = None) -> None:
-                self._then(replica, this, self.worker.submit(partial(self._digest, known, this, survey)), send)
+                errand.then(self.worker.submit(partial(self._digest, known, this, chain, placement)), send)
 
-            if known.planned_for == survey.placement.manifest:
+            def send(messages: list[Messages]) -> None:
+                this.is_digesting = False
+                for sent in self._send(known, replica.charge.result(), messages[0]):
+                    errand.then(sent)
+                for follower, charge, its in zip(onward, charges, messages[1:], strict=True):
+                    self._station.when_done(charge, partial(self._send_onward, follower.replica, its))
+
+            if known.planned_for == placement.manifest:
                 digest()
             else:
-                self._then(replica, this, self._routes.planner.submit(partial(self._plan, known, survey)), digest)
+                part = replica.charge.result().brief.part
+                errand.then(self._routes.planner.submit(partial(self._plan, known, part, placement.manifest)), digest)
 
-        def send(messages: list[list[bytes]]) -> None:
-            this.is_digesting = False
-            for rank, parts in enumerate(messages):
-                link = self._link(known, rank)
-                this.unfinished += len(parts)
-                for part in parts:
-                    self._then(replica, this, link.send(part), lambda _: self._finish_one(replica, this, None))
-            self._finish_one(replica, this, None)
+        def finish(failure: Failure | None) -> None:
+            self._end(order.replica)
+            done(failure)
 
-        self._routes.write(order, onward, partial(self._finish_one, replica, this), start)
+        self._courier.write(order, onward, finish, start)
 
     def moved(self, replica: int) -> int | None:
         """Digesting waits for nobody, so like planning it cannot stall."""
-        this, moved = self._open.get(replica), self._routes.moved(replica)
+        this, moved = self._open.get(replica), self._courier.moved(replica)
         if not this or moved is None or self.hindrance(replica):
             return moved
         return None if this.is_digesting else moved + sum(link.steps for link in self._replicas[replica].links.values())
 
     def hindrance(self, replica: int) -> str | None:
-        return self._routes.hindrance(replica)
+        return self._courier.hindrance(replica)
 
     def abort(self, replica: int) -> None:
-        self._routes.abort(replica)
-        if this := self._open.pop(replica, None):
-            this.digester.stop()
+        self._courier.abort(replica)
+        self._end(replica)
         if known := self._replicas.get(replica):
             while known.links:
                 known.links.popitem()[1].close()
 
-    def _then(self, replica: int, this: _Testimony, future: Future[T], step: Callable[[T], None]) -> None:
-        """Takes the next step with the future's result, unless the write has ended by then."""
-
-        def go_on(_: object) -> None:
-            if self._open.get(replica) is not this:
-                return
-            try:
-                step(future.result())
-            except Exception as error:
-                self._finish_one(replica, this, Failure.of(error))
-
-        self._station.when_done(future, go_on)
-
-    def _finish_one(self, replica: int, this: _Testimony, failure: Failure | None) -> None:
-        this.unfinished -= 1
-        if self._open.get(replica) is this and (failure or not this.unfinished):
-            del self._open[replica]
+    def _end(self, replica: int) -> None:
+        if this := self._open.pop(replica, None):
             this.digester.stop()
-            this.done(failure)
 
-    def _link(self, replica: _Replica, rank: int) -> Link:
-        if rank in replica.links and replica.links[rank].broken.done():
-            replica.links.pop(rank).close()
-        if rank not in replica.links:
-            replica.links[rank] = self._station.engine.connect(replica.ranks[rank][0])
-        return replica.links[rank]
+    def _send(self, replica: _Replica, charge: Charge, messages: Messages) -> list[Future[None]]:
+        sent = []
+        for rank, parts in enumerate(messages):
+            if rank in replica.links and replica.links[rank].broken.done():
+                replica.links.pop(rank).close()
+            if rank not in replica.links:
+                replica.links[rank] = self._station.engine.connect(charge.group.members[rank].mailbox)
+            sent += [replica.links[rank].send(part) for part in parts]
+        return sent
 
-    def _plan(self, replica: _Replica, survey: Survey) -> None:
+    def _send_onward(self, replica: int, messages: Messages, charge: Future[Charge]) -> None:
+        """Nothing that happens to it is a failure of the chain's head. The lead sees that it is late."""
+        if (known := self._replicas.get(replica)) and not charge.exception():
+            with suppress(WeightSyncError):
+                self._send(known, charge.result(), messages)
+
+    def _plan(self, replica: _Replica, part: Part, held: Manifest) -> None:
         """On the planner's thread."""
-        part, placement, peers = survey
-        holdings = starmap(partial(self._share, placement.manifest), part.readings(placement.manifest))
-        ranks = list(zip(peers, holdings, strict=True))
+        holdings = list(starmap(partial(self._share, held), part.readings(held)))
         with self._station.lock:
-            replica.ranks, replica.planned_for = ranks, placement.manifest
+            replica.holdings, replica.planned_for = holdings, held
 
     def _share(self, held: Manifest, pieces: Boxes, reading: Copies) -> _Holding:
         """By content, since the manifests of like replicas differ in their addresses."""
@@ -164,10 +162,14 @@ class Witness:
         content += f"{held.digest} {pieces.offsets.shape}".encode()
         return self._holdings.setdefault(hashlib.sha256(content).digest(), _Holding(pieces, reading))
 
-    def _digest(self, replica: _Replica, this: _Testimony, survey: Survey) -> list[list[bytes]]:
-        """On this witness's thread: the messages for each rollout rank."""
-        tables = (holding.claims(this.version, survey.placement, this.digester) for _, holding in replica.ranks)
+    def _digest(self, head: _Replica, this: _Testimony, chain: list[Write], placement: Placement) -> list[Messages]:
+        """On this witness's thread."""
+        version = chain[0].version
+        tables = [holding.claims(version, placement, this.digester) for holding in head.holdings]
         return [
-            claims.encode(table, key=target.key, version=this.version, rank=self._rank)
-            for table, target in zip(tables, this.targets, strict=True)
+            [
+                claims.encode(table, key=target.key, version=version, rank=self._rank)
+                for table, target in zip(tables, order.targets, strict=True)
+            ]
+            for order in chain
         ]

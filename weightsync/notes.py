@@ -9,6 +9,7 @@ last note has been dealt with. A relay passes every note on unchanged. Each star
     PATCH   patches (deltas/) to apply to the base, each after its length u32
     DENSE   a piece has been written, with the immediate `piece_immediate`. For a relay, its copies follow, deflated
     END     nothing
+    CHECK   in a chain, patches that change nothing, like PATCH. They are applied to the dense pieces before them
 """
 
 import struct
@@ -36,7 +37,7 @@ _CHAIN = TypeAdapter(list[Descriptor])
 
 
 class Kind(IntEnum):
-    START, PATCH, DENSE, END = range(4)
+    START, PATCH, DENSE, END, CHECK = range(5)
 
 
 class Note(NamedTuple):

@@ -1,11 +1,15 @@
+import gc
 import threading
 
 import pytest
 import torch
 
-from tests.channels import Channel, blank, deliver, split
+from tests.channels import PATIENCE_S, Channel, blank, deliver, eventually, in_background, split, train
 from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from tests.transports import on_each
+from weightsync import TransportError
+from weightsync.deltas import Voucher
+from weightsync.protocol import chaining, relays
 from weightsync.rollout.relay import Relay
 
 transport = on_each("tcp")
@@ -64,14 +68,14 @@ def test_those_behind_a_failed_relay_get_the_version_in_the_same_sync(channel, m
     whole = start()
     (served, replicas), sender = fleet(channel, 3), channel.sender(whole, min_replicas=2, delta=delta)
     deliver(sender, *replicas)
-    relays = {rank._landing._streams._relay: index for index, replica in enumerate(replicas) for rank in replica}
+    places = {rank._landing._streams._relay: index for index, replica in enumerate(replicas) for rank in replica}
     pass_on, notes, victim = Relay.pass_on, [], []
 
     def fail_once(relay, note):
         """The head of the chain gets the first notes."""
         notes.append(relay)
-        if len(notes) >= 3 and not victim and relays[relay] == relays[notes[0]]:
-            victim.append(relays[relay])
+        if len(notes) >= 3 and not victim and places[relay] == places[notes[0]]:
+            victim.append(places[relay])
             relay._hop = None
             if fault == "closes":
                 threading.Thread(target=replicas[victim[0]].close).start()
@@ -86,3 +90,89 @@ def test_those_behind_a_failed_relay_get_the_version_in_the_same_sync(channel, m
             assert replicas[index].swap() == version
             assert_holds(served[index], whole)
     assert victim
+
+
+@pytest.mark.parametrize(("delta", "version"), [(False, 1), (True, 1), (True, 2)])
+def test_a_relay_whose_weights_change_while_it_forwards_them_misleads_nobody(transport, monkeypatch, delta, version):
+    """The first hop is so slow that its pieces are read only after the swap. In a delta, one tensor goes dense."""
+    monkeypatch.setattr(chaining, "STALL_S", PATIENCE_S)
+    whole = {"dense": torch.zeros(1 << 18, dtype=torch.int32), "patched": torch.ones(1 << 18, dtype=torch.int32)}
+    served = [blank(dict.fromkeys(whole, (1 << 18,)), torch.int32) for _ in range(3)]
+    forward, held = Relay.forward, []
+
+    def hold_back(relay, *piece):
+        if held and relay is not held[0][0]:
+            forward(relay, *piece)
+        else:
+            held.append((relay, *piece))
+
+    with Channel(transport=transport) as channel:
+        receivers = [channel.receiver(each, mode="flip") for each in served]
+        sender = channel.sender(whole, min_replicas=3, delta=delta)
+        if version > 1:
+            deliver(sender, *receivers)
+        train({"dense": whole["dense"]}, version)
+        monkeypatch.setattr(Relay, "forward", hold_back)
+        syncing = in_background(sender.sync)
+        head = [each._landing._streams._relay for each in receivers].index(eventually(lambda: held)[0][0])
+        receivers.pop(head).swap(version)
+        served.pop(head)["dense"][1000] += 1
+        monkeypatch.setattr(Relay, "forward", forward)
+        for piece in held:
+            forward(*piece)
+        assert len(syncing.result(PATIENCE_S).delivered) == 3
+        assert [each.swap() for each in receivers] == [version] * 2
+        assert_holds(served, whole)
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_piece_is_digested_once_for_all_chains_and_for_nothing_else(channel, monkeypatch, delta):
+    monkeypatch.setattr(relays, "MAX_CHAIN", 2)
+    monkeypatch.setattr(chaining, "GATHER_S", PATIENCE_S)
+    whole, run, digested = start(), Voucher.run, []
+
+    def count(voucher, first, stop):
+        digested.extend((voucher, index) for index in range(first, stop))
+        return run(voucher, first, stop)
+
+    monkeypatch.setattr(Voucher, "run", count)
+    sender, receivers = channel.sender(whole, delta=delta), [channel.receiver(blank(SHAPES, torch.bfloat16))]
+    deliver(sender, *receivers)
+    assert not digested
+    receivers += [channel.receiver(blank(SHAPES, torch.bfloat16)) for _ in range(4)]
+    assert 2 <= copies([deliver(sender, *receivers)], whole) < 3.1
+    assert len(digested) == len(set(digested)) > 1
+    assert len({voucher for voucher, _ in digested}) == 1
+
+
+def test_a_relay_keeps_nothing_for_memory_that_it_has_fenced(channel):
+    whole = start()
+    (served, replicas), sender = fleet(channel, 2, mode="copy"), channel.sender(whole, min_replicas=2, delta=False)
+    deliver(sender, *replicas)
+    [head] = [each[0] for each in replicas if each[0]._landing._streams._relay._hops]
+    for version in (2, 3, 4):
+        fenced = []
+        with head._station:
+            head._landing.fence(fenced.append)
+        eventually(fenced.copy)
+        nudge(whole, version)
+        deliver(sender, *replicas)
+        assert_holds(served, whole)
+    gc.collect()
+    assert [len(hop.batches) for hop in head._landing._streams._relay._hops.values()] == [1]
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_verified_replicas_are_relayed_and_each_hears_every_trainer_rank(channel, delta):
+    whole, sources = start(), [start(), start()]
+    served, replicas = fleet(channel, 3)
+    trainers = channel.trainers(sources, min_replicas=3, verify=True, delta=delta)
+    for version in (1, 2):
+        nudge(whole, version)
+        load(sources, whole)
+        assert copies(deliver(trainers, *replicas), whole) <= 1
+        assert_holds(served, whole)
+    sources[1]["bias"][3] += 1
+    error = trainers.attempt("sync")[0].exception()
+    assert isinstance(error, TransportError) and str(error).count("the trainers disagree on bias") == 3
+    assert [replica.swap() for replica in replicas] == [2] * 3

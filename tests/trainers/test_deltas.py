@@ -150,11 +150,12 @@ def test_the_baseline_outlasts_a_move_of_the_weights(channel):
         assert_holds(served, whole)
 
 
-def test_the_baseline_is_the_snapshot_of_sync_async(channel):
+def test_the_baseline_is_the_snapshot_of_sync_async(channel, monkeypatch):
     whole, served, late, other = start(), rollout(), rollout(), rollout(torch.float32)
     source = {name: tensor.clone() for name, tensor in whole.items()}
     sender, receivers = channel.sender(source, delta=True), [channel.receiver(served)]
-    joining = {4: late, 6: other}
+    joining, snapshots, snapshot = {4: late, 6: other}, [], sender._source.snapshot
+    monkeypatch.setattr(sender._source, "snapshot", lambda: snapshots.append(version) or snapshot())
     for version in range(1, 8):
         if version in joining:
             receivers.append(channel.receiver(joining[version]))
@@ -163,9 +164,50 @@ def test_the_baseline_is_the_snapshot_of_sync_async(channel):
         future = sender.sync_async()
         train(source, version)
         assert len(future.result().delivered) == len(receivers)
-        assert version in (1, *joining) or not sender._source._snapshot._memories
+        assert not sender._source._snapshot._memories
+        assert version in (1, 6) or version not in snapshots
         assert {receiver.swap() for receiver in receivers} == {version}
         assert_holds([served, late, other][: len(receivers)], whole)
+
+
+def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_baseline(channel, monkeypatch):
+    whole, source, served, receivers = start(), start(), rollout(), []
+    sender, first = channel.sender(source, delta=True), channel.receiver(rollout(), replica="a")
+    deliver(sender, first)
+    [key] = sender._routes.replicas
+
+    def restart():
+        train(source, 7)
+        first.close()
+        receivers.append(channel.receiver(served, replica="a"))
+        with sender._station:
+            sender._courier.keep([])
+        gc.collect()
+
+    calls = iter([lambda: None, restart])
+    monkeypatch.setattr(sender._source, "await_kernels", lambda: next(calls)())
+    assert sender.sync_async().result().delivered == ("a",)
+    assert receivers[0].swap() == 2 and key not in sender._routes.replicas
+    assert_holds(served, whole)
+
+
+@pytest.mark.parametrize(("ranks", "needs_snapshot"), [(2, False), (3, True)])
+def test_fp8_needs_a_snapshot_only_where_blocks_are_cut(channel, ranks, needs_snapshot):
+    from tests.trainers.test_quantising import quantised
+
+    whole = {"proj": start()["proj"]}
+    source, names = split(whole, ranks), ("proj", "proj_scale_inv")
+    served = dict(zip(names, (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True))
+    trainers, receiver = channel.trainers(source, delta=True), channel.receiver(served)
+    deliver(trainers, receiver)
+    for version in (2, 3):
+        nudge(whole, version)
+        load(source, whole)
+        futures = [each.sync_async() for each in trainers]
+        train(source, version)
+        assert {each.result().version for each in futures} == {receiver.swap()} == {version}
+        assert_holds(served, dict(zip(names, quantised(whole["proj"]), strict=True)))
+        assert {bool(each._source._snapshot._memories) for each in trainers} == {needs_snapshot}
 
 
 def test_a_layout_that_joins_after_the_weights_were_let_go_waits_for_the_next_version(channel, monkeypatch):

@@ -59,7 +59,10 @@ def retry_misfits(deliveries: Sequence[Delivery], now: float) -> None:
     feeding = {relay for each in deliveries if not each.is_misfit for relay, _ in each.upstream}
     for delivery in deliveries:
         if delivery.is_misfit and delivery not in feeding:
-            delivery.replica.from_patches.fail()
+            if delivery.base:
+                delivery.replica.from_patches.fail()
+            elif delivery.upstream and (relay := delivery.upstream[-1][0]).delivered:  # It got the pieces right.
+                relay.replica.from_forwarding.fail()
             delivery.retry(now)
 
 

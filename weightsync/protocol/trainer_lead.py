@@ -238,8 +238,8 @@ class TrainerLead:
             patience_s = backoff.patience_s if can_spare_stalled else timeout_s
             base = replica.holds if replica.from_patches.is_over() else 0
             are_over = replica.from_chains.is_over(), replica.from_forwarding.is_over()
-            # Only the trainers can send claims, and a replica whose transfers stall must not hold others up.
-            may_chain = all(are_over) and not self._witnesses and not backoff.cause
+            # A replica whose transfers stall must not hold others up.
+            may_chain = all(are_over) and not backoff.cause
             delivery = Delivery(replica, now, patience_s, base, may_chain)
             this.deliveries[replica.key] = delivery
             if can_spare_stalled and now < backoff.rests_until and self._answers(replica):

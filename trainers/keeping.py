@@ -1,0 +1,99 @@
+"""Baselines as the snapshot of `sync_async`: whether they can hold all that a round will send, and filling them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from weightsync.channel.directory import Group
+from weightsync.channel.station import Station
+from weightsync.errors import WeightSyncError
+from weightsync.trainers.placement import Placement
+from weightsync.trainers.routes import Replica, Routes
+from weightsync.trainers.scanning import Cut, Scans
+from weightsync.trainers.shift import Shift
+from weightsync.trainers.supply import Supply
+
+# Without the roster, `sync_async` takes a snapshot.
+ROSTER_PATIENCE_S = 0.2
+
+
+@dataclass(eq=False)
+class Keep:
+    """All that the routes read, and their baselines."""
+
+    supplies: set[Supply] = field(default_factory=set)
+    cuts: set[Cut] = field(default_factory=set)
+
+    def fill(self, shift: Shift) -> None:
+        """Afterwards the weights may change."""
+        shift.is_scanned = True
+        # Held for the round, since a replica may leave just as one of its layout joins.
+        shift.at_end(self.supplies.clear)
+        shift.at_end(self.cuts.clear)
+        for supply in self.supplies:
+            supply.fill_alone(shift)
+        for cut in self.cuts:
+            cut.scan(shift)
+
+
+class Keeper:
+    """Its methods are called outside `with station:`."""
+
+    def __init__(self, station: Station, routes: Routes, scans: Scans, min_replicas: int) -> None:
+        self._station, self._routes, self._scans, self._min_replicas = station, routes, scans, min_replicas
+
+    @property
+    def may_keep_all(self) -> bool:
+        """Whether there are replicas, and nothing is yet known of them that calls for a snapshot."""
+        with self._station.lock:
+            replicas = self._routes.replicas
+            try:
+                return bool(replicas) and all(self._may_keep(key, each) for key, each in replicas.items())
+            except WeightSyncError:
+                return False
+
+    def keep(self, placement: Placement) -> Keep | None:
+        """None if the next round needs a snapshot. What goes wrong here is for that round to report."""
+        if not self.may_keep_all:
+            return None
+        station = self._station
+        with station.lock:
+            replicas = dict(self._routes.replicas)
+        try:
+            count, newcomers = station.store_worker.submit(partial(self._roster, replicas)).result(ROSTER_PATIENCE_S)
+            if count < self._min_replicas:
+                return None
+            return self._routes.planner.submit(partial(self._cut, replicas.values(), newcomers, placement)).result()
+        except (WeightSyncError, TimeoutError):
+            return None
+
+    def _may_keep(self, key: int, replica: Replica) -> bool:
+        """Quantising that takes other ranks cannot be done ahead of the round."""
+        if replica.supply and replica.supply.trades:
+            return False
+        transports = (self._routes.transport(key) or "").split("+")
+        return all(map(self._scans.keeps_baseline, transports)) and all(cut.is_kept for cut in [*replica.cuts.values()])
+
+    def _roster(self, known: Collection[int]) -> tuple[int, list[Group]]:
+        """On the store's thread: how many replicas there are, and those that this rank has not been told of."""
+        directory = self._station.directory
+        keys = [entry.lead.key for entry in directory.roster().replicas.values()]
+        return len(keys), [directory.group(key) for key in keys if key not in known]
+
+    def _cut(self, replicas: Collection[Replica], newcomers: Sequence[Group], placement: Placement) -> Keep | None:
+        """On the planner's thread. A newcomer will find the cuts of its layout scanned."""
+        transport_to, keep = self._station.engine.transport_to, Keep()
+        groups = [each.charge.result().group for each in replicas]
+        if not {each.layout for each in newcomers} <= {each.layout for each in groups}:
+            return None
+        members = (member for group in newcomers for member in group.members)
+        if not all(self._scans.keeps_baseline(transport_to(member.mailbox)) for member in members):
+            return None
+        for replica, group in zip(replicas, groups, strict=True):
+            keep.supplies.add(supply := self._routes.supply(replica, placement))
+            transports = {rank: transport_to(group.members[rank].mailbox) for rank in replica.routes}
+            if supply.trades or not all(map(self._scans.keeps_baseline, transports.values())):
+                return None
+            supplied = supply.place(placement)
+            keep.cuts.update(self._routes.cut(replica, rank, supplied, each) for rank, each in transports.items())
+        return keep if all(cut.is_kept for cut in keep.cuts) else None
