@@ -1,3 +1,7 @@
+import os
+import uuid
+from pathlib import Path
+
 import pytest
 
 from tests.workers import Workers
@@ -18,6 +22,21 @@ def _settle_workers(request):
     pool = request.getfixturevalue("workers")  # Not an argument, so that `_group` sees only the tests that ask for it.
     yield
     pool.settle()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_users_cache(tmp_path_factory):
+    """For processes that outlive a test."""
+    os.environ["WEIGHTSYNC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("WEIGHTSYNC_CACHE_GIB", None)
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(_spare_the_users_cache, monkeypatch):
+    """The disk cache of this test alone. It does not exist until it is used."""
+    folder = Path(os.environ["WEIGHTSYNC_CACHE"]) / uuid.uuid4().hex
+    monkeypatch.setenv("WEIGHTSYNC_CACHE", str(folder))
+    return folder
 
 
 def pytest_configure(config):

@@ -22,6 +22,9 @@ SYNC_FAILURES = Counter("weightsync_sync_failures", "Syncs that raised", ["chann
 DELIVERIES = Counter("weightsync_deliveries", "Versions offered to a replica", ["channel", "result"])
 PAUSE_SECONDS = Histogram("weightsync_pause_seconds", "Time inside swap()", ["channel", "stage"], buckets=_BUCKETS_S)
 SWAP_FAILURES = Counter("weightsync_swap_failures", "Swaps that raised", ["channel", "error"])
+CACHE_BYTES = Counter("weightsync_cache_bytes", "Read from an archive: from the cache, or past it", ["result"])
+CACHE_EVICTED_BYTES = Counter("weightsync_cache_evicted_bytes", "Removed from the cache to make room")
+CACHE_DAMAGED_PIECES = Counter("weightsync_cache_damaged_pieces", "Cached pieces that did not have their digest")
 
 _NO_SPAN = nullcontext()
 
