@@ -2,6 +2,7 @@
 #
 #   make demo     train a real model, and check that every replica ends with the trainer's weights
 #   make test     run the tests;       ARGS='-k planner' goes to pytest
+#   make test-slow  run the long tests that `make test` leaves out;  ARGS goes to pytest
 #   make test-rdma  run the tests of verbs, on this machine's NICs or else on Soft-RoCE in QEMU;  ARGS goes to pytest
 #   make test-gpu   run the tests that need a GPU
 #   make test-vllm VLLM=DIR  run the tests against the vLLM in the virtual environment DIR;  ARGS goes to pytest
@@ -12,13 +13,13 @@
 #   make soak     check that 10,000 syncs leak nothing;     ARGS='--syncs 1000'
 #   make drift    train for 1,000 steps with deltas, relays and faults;  ARGS='--steps 200'
 #   make sanitize run the native code's tests under AddressSanitizer and UBSan
-#   make lint     ruff and mypy
+#   make lint     ruff, mypy and the import rules
 #   make clean    remove all that was built, but not .venv
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs clean FORCE
+.PHONY: demo test test-slow test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -28,8 +29,8 @@ demo: .venv/job.done build/native.done
 	scripts/isolate $(BIN)/weightsync run configs/demo.yaml
 
 # Three processes keep two cores busy, since many tests wait. ARGS=-n0 uses one.
-test: libfabric .venv/dev.done .venv/megatron.done build/native.done seaweedfs
-	scripts/isolate $(BIN)/python -m pytest -n3 $(ARGS)
+test test-slow: libfabric .venv/dev.done .venv/megatron.done build/native.done seaweedfs
+	scripts/isolate $(BIN)/python -m pytest -n3 -m '$(if $(filter test,$@),not )slow' $(ARGS)
 
 test-rdma: libfabric libibverbs .venv/dev.done build/native.done
 	scripts/test-rdma $(ARGS)
@@ -67,13 +68,14 @@ drift: libfabric .venv/dev.done build/native.done
 sanitize: libfabric .venv/dev.done
 	scripts/sanitize $(ARGS)
 
-# mypy cannot follow the way that setup.py maps folders to packages, so it reads a tree of links.
+# mypy and import-linter cannot follow the way that setup.py maps folders to packages, so they read a tree of links.
 lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@rm -rf build/typed && mkdir -p build/typed/weightsync
 	@ln -s $(addprefix ../../../,$(wildcard weightsync/*) _native rollout trainers) build/typed/weightsync
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p weightsync
+	cd build/typed && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 libfabric:
 	@scripts/install-headers tcp rdma/fabric.h libfabric-dev

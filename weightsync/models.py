@@ -1,4 +1,4 @@
-"""Finds the transformers config of a model, however the user named it."""
+"""Finds the transformers config of a model, however the user named it, and builds the model without data."""
 
 import json
 import re
@@ -12,7 +12,10 @@ from weightsync.config import read
 from weightsync.errors import UsageError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# Tensors of this dtype take each side's own. The others are those that the model pins, such as a router's fp32 bias.
+FOLLOWING_DTYPE = "bfloat16"
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".yaml", ".yml", ".safetensors", ".gguf", ".bin", ".pt")
@@ -43,6 +46,23 @@ def model_config(model: str | Path | Mapping[str, Any], folder: Path = Path()) -
     if not path.exists():
         raise UsageError(f"no model at {path}; {_FORMS}")
     return _build(_read_json(path), source=str(path))
+
+
+def meta_model(config: "PreTrainedConfig") -> "PreTrainedModel":
+    import torch
+    import transformers
+
+    kinds = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
+    kind: Any = next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
+    try:
+        with torch.device("meta"):
+            model: PreTrainedModel = kind.from_config(config, dtype=FOLLOWING_DTYPE, trust_remote_code=False)
+    except Exception as error:  # Impossible sizes fail wherever the model's code first uses them.
+        reason = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"transformers cannot build this {config.model_type} model from its config: {reason}"
+        ) from None
+    return model
 
 
 def _download_config(hub_id: str) -> Path:

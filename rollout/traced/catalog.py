@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from weightsync.errors import PlanError, UsageError
-from weightsync.models import locate, model_config
+from weightsync.models import locate, meta_model, model_config
 from weightsync.shard import with_scales
 from weightsync.weights import Weights, shards
 
@@ -99,9 +99,7 @@ def _from_config(located: str) -> dict[str, Spec]:
             raise UsageError(
                 f"{located}: a config does not tell which tensors are quantised; add its safetensors files"
             )
-        from weightsync.dryrun.skeleton import _meta_model
-
-        return read(_meta_model(config))
+        return read(meta_model(config))
     except UsageError as error:
         raise PlanError(str(error)) from None
 

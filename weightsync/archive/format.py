@@ -338,7 +338,7 @@ class _Tensor(_Model):
 class _Header(_Model):
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, _Tensor] = Field(init=False)
-    metadata: dict[str, str] = Field(alias=_METADATA)
+    metadata: dict[str, str] = Field(alias="__metadata__")
 
 
 _STAMP, _HEADER, _PLACES = TypeAdapter(_Stamp), TypeAdapter(_Header), TypeAdapter(dict[str, _Place])

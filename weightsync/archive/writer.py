@@ -145,7 +145,7 @@ def _delta(body: Body, base: Body, pace: Pace) -> tuple[bytes, list[Bytes]]:
 def _put(objects: Objects, key: str, parts: Sequence[Bytes], pace: Pace) -> None:
     def chunks() -> Iterator[Bytes]:
         gathered = bytearray()
-        for part in map(memoryview, parts):
+        for part in (memoryview(part) for part in parts):
             for start in range(0, len(part), _STEP_BYTES):
                 gathered += part[start : start + _STEP_BYTES]
                 if len(gathered) >= _STEP_BYTES:

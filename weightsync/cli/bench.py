@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weightsync.cli.output import JsonFlag, console, format_bytes, print_json
+from weightsync.cli.output import JsonFlag, console, print_json
 from weightsync.errors import UsageError
+from weightsync.units import format_bytes
 
 if TYPE_CHECKING:
     from weightsync.bench.engine.report import Report as EngineReport

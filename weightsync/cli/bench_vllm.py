@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from weightsync.cli.bench import _print
-from weightsync.cli.output import JsonFlag, format_bytes, print_json
+from weightsync.cli.output import JsonFlag, print_json
+from weightsync.units import format_bytes
 
 
 def vllm(

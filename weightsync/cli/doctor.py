@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weightsync.cli.output import JsonFlag, console, count, print_json
+from weightsync.cli.output import JsonFlag, console, print_json
 from weightsync.errors import UsageError
+from weightsync.units import count
 
 if TYPE_CHECKING:
     from weightsync.doctor.finding import Finding

@@ -11,8 +11,9 @@ from uuid import uuid4
 
 import typer
 
-from weightsync.cli.output import JsonFlag, format_bytes, format_seconds, print_json
+from weightsync.cli.output import JsonFlag, print_json
 from weightsync.errors import UsageError
+from weightsync.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from weightsync.job.driver import Step

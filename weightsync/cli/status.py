@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightsync.cli.live import NamespaceOption, StoreOption, live_store
-from weightsync.cli.output import JsonFlag, console, count, print_json
+from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.units import count
 
 if TYPE_CHECKING:
     from weightsync.channel.status import ChannelStatus, GroupStatus

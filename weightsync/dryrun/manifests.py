@@ -10,9 +10,10 @@ import numpy as np
 
 from weightsync._native.copies import DTYPES, ITEMSIZES
 from weightsync.dryrun.mesh import Mesh, Place
-from weightsync.dryrun.skeleton import FOLLOWING_DTYPE, Skeleton, row_major
+from weightsync.dryrun.skeleton import Skeleton, row_major
 from weightsync.layout import ALIGNMENT
 from weightsync.manifest import Ints, Manifest
+from weightsync.models import FOLLOWING_DTYPE
 from weightsync.plan.arrays import row_products, row_sums
 from weightsync.plan.quantised import Quantised
 

@@ -9,9 +9,9 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from weightsync.cli.output import format_bytes, format_seconds
 from weightsync.dryrun.forecast import Forecast
 from weightsync.errors import UsageError
+from weightsync.units import format_bytes, format_seconds
 
 # More replicas than this are too narrow to name.
 MAX_NAMED_REPLICAS = 16

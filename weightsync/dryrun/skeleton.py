@@ -1,24 +1,19 @@
 """A model without data: its tensors in memory, and the checkpoint's shards as boxes of them."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
-import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig
 
 from weightsync._native.copies import ITEMSIZES
 from weightsync.dryrun.cuts import Cuts, find_cuts
-from weightsync.errors import UsageError
 from weightsync.layout import Layout
 from weightsync.manifest import Ints, Manifest, Mask
+from weightsync.models import meta_model
 from weightsync.plan.arrays import row_products
 from weightsync.shard import Shard
 from weightsync.weights import shards
-
-# Tensors of this dtype take each side's own. The others are those that the model pins, such as a router's fp32 bias.
-FOLLOWING_DTYPE = "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Skeleton:
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
-        model = _meta_model(config)
+        model = meta_model(config)
         tensors, listed = find_cuts(model), shards(model)
         skeleton = cls._locate(tensors, listed)
         # A checkpoint may reshape a tensor, so that its shards are no boxes of it. Such a tensor keeps its name and
@@ -82,17 +77,3 @@ def row_major(sizes: Ints) -> Ints:
     """The strides, in elements, of contiguous tensors of these sizes."""
     sizes = np.maximum(sizes, 1)
     return np.asarray(np.cumprod(sizes[:, ::-1], axis=1)[:, ::-1] // sizes)
-
-
-def _meta_model(config: PreTrainedConfig) -> PreTrainedModel:
-    kinds = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
-    kind: Any = next((kind for kind in kinds if type(config) in kind._model_mapping), transformers.AutoModel)
-    try:
-        with torch.device("meta"):
-            model: PreTrainedModel = kind.from_config(config, dtype=FOLLOWING_DTYPE, trust_remote_code=False)
-    except Exception as error:  # Impossible sizes fail wherever the model's code first uses them.
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(
-            f"transformers cannot build this {config.model_type} model from its config: {reason}"
-        ) from None
-    return model

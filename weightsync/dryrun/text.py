@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Group
 from rich.table import Table
 
-from weightsync.cli.output import count, format_bytes, format_seconds
 from weightsync.dryrun.forecast import Forecast, Load
+from weightsync.units import count, format_bytes, format_seconds
 
 # With more ranks than this, a side shows its least, mean and most.
 MAX_ROWS = 8

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from weightsync.bench.fleet.report import Report
-from weightsync.cli.output import format_bytes, format_seconds
+from weightsync.units import format_bytes, format_seconds
 
 
 def draw(report: Report) -> Figure:
