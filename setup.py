@@ -32,6 +32,7 @@ EXTENSIONS = [
     extension("engine", "*.c"),
     extension("kernels", "kernels*.c"),
     extension("mapping"),
+    extension("moe", "moe/*.c"),
 ]
 
 setup(
