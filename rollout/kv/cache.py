@@ -1,0 +1,128 @@
+"""One rank's paged cache."""
+
+import math
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pydantic import ValidationError
+
+from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpu_of
+from weightsync.rollout.kv.geometry import Geometry, heads_of
+from weightsync.rollout.kv.pool import PagePool, as_ints
+
+_ALIGNMENT = 256
+
+
+class KVCache:
+    """Each of `layers` is a pair (K, V), or one latent alone. Each is [pages, tokens, heads, dim], with any strides.
+
+    `heads` counts the whole model's KV heads, of which this rank has `heads_of(heads, rank, tp)`.
+    """
+
+    def __init__(
+        self, layers: Iterable[Iterable[torch.Tensor]], *, heads: int | None = None, rank: int = 0, tp: int = 1
+    ) -> None:
+        self.layers = [tuple(layer) for layer in layers]
+        parts = [part for layer in self.layers for part in layer]
+        first = _check_alike(parts)
+        if heads is None and tp != 1:
+            raise ValueError(f"at TP {tp}, `heads` must give the number of KV heads in the whole model")
+        heads = first.shape[2] if heads is None else heads
+        if first.shape[2] != len(own := heads_of(heads, rank, tp)):
+            raise ValueError(f"rank {rank} of {tp} has {len(own)} of {heads} heads, but its cache has {first.shape[2]}")
+        self.gpu = gpu_of(first)
+        self.stretches = _stretches(parts)
+        """The bytes that hold the cache, by the address of their storage."""
+        self.memory: SharedMemory | DeviceMemory | Segments = self._segments()
+        starts = dict(zip(self.stretches, self.memory.offsets.tolist(), strict=True))
+        offsets = [[starts[_key(part)] + self.place(part)[1] for part in layer] for layer in self.layers]
+        size = first.element_size()
+        shape = {"pages": first.shape[0], "page_tokens": first.shape[1], "row_bytes": first.shape[3] * size}
+        where = {"strides": [stride * size for stride in first.stride()[:3]], "offsets": offsets}
+        try:
+            self.geometry = Geometry.model_validate(
+                {"dtype": str(first.dtype), "heads": heads, "rank": rank, "tp": tp, **shape, **where}
+            )
+        except ValidationError as error:
+            raise ValueError(f"these tensors cannot be a cache: {error.errors()[0]['msg']}") from None
+        self.pool = PagePool(first.shape[0])
+
+    @classmethod
+    def allocate(
+        cls,
+        *,
+        layers: int,
+        pages: int,
+        page_tokens: int,
+        heads: int,
+        dim: int,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str = "cpu",
+        rank: int = 0,
+        tp: int = 1,
+    ) -> Self:
+        """A zeroed cache in one stretch, which RDMA NICs and prefillers on this host write directly."""
+        shape = layers, 2, pages, page_tokens, len(heads_of(heads, rank, tp)), dim
+        if min(shape) <= 0:
+            raise ValueError(f"a cache's sizes must be positive, but it would have the shape {list(shape)}")
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = SharedMemory(nbytes) if str(device) == "cpu" else DeviceMemory(nbytes, device)
+        data = (
+            memory.tensor if isinstance(memory, DeviceMemory) else torch.frombuffer(memory.mapping, dtype=torch.uint8)
+        )
+        cache = cls(data.view(dtype).view(shape), heads=heads, rank=rank, tp=tp)
+        cache.memory = memory
+        return cache
+
+    def pages_for(self, tokens: int) -> int:
+        return self.geometry.pages_for(tokens)
+
+    def locate(self, pages: ArrayLike, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The index of a sequence's tokens: `cache.layers[0][0][index]` is their first keys, [tokens, heads, dim]."""
+        numbers, slots = np.divmod(np.arange(start, stop), self.geometry.page_tokens)
+        device = self.layers[0][0].device
+        return torch.from_numpy(as_ints(pages, "pages")[numbers]).to(device), torch.from_numpy(slots).to(device)
+
+    def place(self, part: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """The stretch that holds a part of a layer, and its offset there."""
+        stretch = self.stretches[_key(part)]
+        return stretch, part.data_ptr() - stretch.data_ptr()
+
+    def _segments(self) -> Segments:
+        nbytes = np.array([stretch.nbytes for stretch in self.stretches.values()], np.int64)
+        pointers = np.array([stretch.data_ptr() for stretch in self.stretches.values()], np.int64)
+        padded = (nbytes // _ALIGNMENT + 1) * _ALIGNMENT  # The gap keeps a write from joining two stretches.
+        return Segments(np.cumsum(padded) - padded, nbytes, pointers, self.stretches, self.gpu)
+
+
+def _check_alike(parts: list[torch.Tensor]) -> torch.Tensor:
+    kinds = {f"{part.dtype} {list(part.shape)} with strides {part.stride()} on {part.device}" for part in parts}
+    if len(kinds) != 1:
+        raise ValueError(f"a cache needs layers, all alike, but these are {' and '.join(sorted(kinds)[:2]) or 'none'}")
+    first = parts[0]
+    if first.ndim != 4:
+        raise ValueError(f"a layer's K and V must each be [pages, tokens, heads, dim], not {list(first.shape)}")
+    if not first.numel() or (first.shape[3] > 1 and first.stride(3) != 1) or not (first.is_cpu or first.is_cuda):
+        raise ValueError(f"a cache must have elements, in contiguous heads, on the CPU or a GPU; not {kinds.pop()}")
+    if len({part.data_ptr() for part in parts}) < len(parts):
+        raise ValueError("two layers share their memory; list each layer that has a cache of its own once")
+    return first
+
+
+def _key(part: torch.Tensor) -> int:
+    return part.untyped_storage().data_ptr()
+
+
+def _stretches(parts: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Of each storage, only what lies between the cache's first byte and its last."""
+    first, found = parts[0], {}
+    reach = 1 + sum((extent - 1) * stride for extent, stride in zip(first.shape, first.stride(), strict=True))
+    for key in dict.fromkeys(map(_key, parts)):
+        inside = [part for part in parts if _key(part) == key]
+        starts = [int(part.storage_offset()) for part in inside]
+        span = inside[0].detach().as_strided((max(starts) - min(starts) + reach,), (1,), min(starts))
+        found[key] = span.view(torch.uint8)
+    return found

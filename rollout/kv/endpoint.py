@@ -1,0 +1,199 @@
+"""What both sides have: an engine, the roster, a clock, and one lock for all their state."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from weightsync.channel.store import StoreLike, open_store
+from weightsync.engine import Descriptor, Engine, Transports
+from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
+from weightsync.rollout.kv import wire
+from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.roster import Cards, Roster
+
+logger = logging.getLogger(__name__)
+
+MAX_TICK_S = 0.25
+
+
+def pid_namespace() -> int:
+    return Path("/proc/self/ns/pid").stat().st_ino
+
+
+class Line:
+    """A session's messages to the peer, and whether that still answers."""
+
+    def __init__(self, engine: Engine, mailbox: Descriptor, session: int) -> None:
+        self.session, self.link = session, engine.connect(mailbox)
+        self.heard_at = self._pinged_at = time.monotonic()
+        self.last_sent: Future[None] | None = None
+
+    def send(self, message: wire.Message, body: bytes = b"") -> None:
+        with suppress(TransportError):  # `failure` tells.
+            self.last_sent = self.link.send(message.encode(body))
+
+    def failure(self, peer: str, timeout_s: float) -> WeightSyncError | None:
+        """Why the peer is to be given up. Also asks a quiet one for a sign of life."""
+        now = time.monotonic()
+        if self.link.broken.done():
+            return TransportError(f"{peer} is gone: {self.link.broken.exception()}")
+        if now - self.heard_at > timeout_s:
+            return SyncTimeout(f"{peer} has not answered for {timeout_s:g} s")
+        if now - max(self.heard_at, self._pinged_at) > timeout_s / 4:
+            self._pinged_at = now
+            self.send(wire.Ping(session=self.session))
+        return None
+
+    def hear(self, message: wire.Message) -> None:
+        self.heard_at = time.monotonic()
+        if isinstance(message, wire.Ping) and not message.is_answer:
+            self.send(wire.Ping(session=self.session, is_answer=True))
+
+
+class Endpoint:
+    """Messages, ticks and the engine's futures are all handled with the lock held."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        store: StoreLike,
+        channel: str,
+        vocab_size: int,
+        transport: Transports,
+        timeout_s: float,
+        max_requests: int,
+    ) -> None:
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
+        if not (0 < vocab_size < 1 << 31 and max_requests > 0 and 0 < timeout_s < math.inf):
+            raise ValueError(
+                f"vocab_size, max_requests and timeout_s must be positive, not {vocab_size, max_requests, timeout_s}"
+            )
+        self.cache, self.vocab_size, self.timeout_s, self.max_requests = cache, vocab_size, timeout_s, max_requests
+        self._changed = threading.Condition(threading.Lock())
+        self._later: list[Callable[[], object]] = []
+        self._parting: dict[Line, float] = {}
+        self._is_closed, self._stop = False, threading.Event()
+        self._clock = threading.Thread(target=self._run_clock, name="weightsync-kv", daemon=True)
+        opened = open_store(store, timeout_s)
+        self._roster = Roster(opened, channel, self._edit_roster, self._on_roster)
+        gpu = cache.gpu.pci_address if cache.gpu else None
+        self._engine = Engine(transport, host=opened.local_host(), gpu=gpu, on_message=self._receive)
+
+    def close(self) -> None:
+        """Ends what is unfinished, and waits at most `timeout_s` for the peers to hear of that."""
+        deadline = time.monotonic() + self.timeout_s
+        with self._locked():
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self._hang_up()
+        self._roster.close(self.timeout_s)
+        while time.monotonic() < deadline:
+            with self._locked():
+                self._close_parted()
+                if not self._parting and self._has_hung_up():
+                    break
+            time.sleep(0.002)
+        self._stop.set()
+        if self._clock.is_alive() and self._clock is not threading.current_thread():
+            self._clock.join()
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # ---- For each side to fill in ----
+
+    def _handle(self, message: wire.Message, body: bytes) -> None:
+        raise NotImplementedError
+
+    def _tick(self) -> None:
+        raise NotImplementedError
+
+    def _hang_up(self) -> None:
+        raise NotImplementedError
+
+    def _has_hung_up(self) -> bool:
+        return True
+
+    def _edit_roster(self, cards: Cards) -> Cards:
+        """Without the lock, like `_on_roster`."""
+        raise NotImplementedError
+
+    def _on_roster(self, cards: Cards) -> None:
+        pass
+
+    # ---- For each side to use ----
+
+    def _start(self) -> None:
+        try:
+            self._roster.start()
+            self._clock.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """What was put in `_later` runs after the lock is let go, so a user's callback finds a settled state."""
+        later: list[Callable[[], object]] = []
+        try:
+            with self._changed:
+                try:
+                    yield
+                finally:
+                    later, self._later = self._later, later
+        finally:
+            for call in later:
+                call()
+
+    def _when_done(self, future: Future[None], handler: Callable[[BaseException | None], None]) -> None:
+        def call(done: Future[None]) -> None:
+            with self._locked():
+                handler(done.exception())
+
+        self._later.append(partial(future.add_done_callback, call))
+
+    def _part(self, line: Line, bye: wire.Bye) -> None:
+        """Closes the line once its last message has left."""
+        line.send(bye)
+        self._parting[line] = time.monotonic() + self.timeout_s
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise WeightSyncError(f"the {type(self).__name__.lower()} is closed")
+
+    def _close_parted(self) -> None:
+        for line, deadline in list(self._parting.items()):
+            if not line.last_sent or line.last_sent.done() or time.monotonic() > deadline:
+                del self._parting[line]
+                line.link.close()
+
+    def _receive(self, data: bytes) -> None:
+        try:
+            message, body = wire.decode(data)
+        except ValueError as error:
+            logger.warning("dropped a message that is not of the KV protocol: %.300s", error)
+            return
+        with self._locked():
+            self._handle(message, body)
+
+    def _run_clock(self) -> None:
+        while not self._stop.wait(min(self.timeout_s / 8, MAX_TICK_S)):
+            try:
+                with self._locked():
+                    self._tick()
+                    self._close_parted()
+            except Exception:  # Every deadline depends on this thread.
+                logger.exception("a check of the KV deadlines failed")

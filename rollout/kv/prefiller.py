@@ -1,0 +1,304 @@
+"""The prefiller: it takes requests, and sends each layer's pages while the engine computes the next."""
+
+import logging
+import os
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from operator import index
+
+import numpy as np
+import torch
+
+from weightsync.channel.store import StoreLike
+from weightsync.engine import Progress, Share, Transports, Watcher, split
+from weightsync.errors import TransportError, WeightSyncError
+from weightsync.rollout.kv import wire
+from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.desk import Desk
+from weightsync.rollout.kv.endpoint import pid_namespace
+from weightsync.rollout.kv.errors import Refused
+from weightsync.rollout.kv.job import Chunk, Job, Target
+from weightsync.rollout.kv.moves import Move, Side, Source, Write
+from weightsync.rollout.kv.pool import Ints, as_ints
+from weightsync.rollout.kv.roster import Card, Cards
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Shipment:
+    """A chunk, or a job's last writes. It is one user of its pages, until its last write has let go of them."""
+
+    job: Job
+    pages: Ints
+    tokens: range
+    moves: list[tuple[Target, Move]] = field(default_factory=list)
+    pending: int = 1
+    """Its unfinished writes, and one more until the last has been posted."""
+
+
+@dataclass(eq=False)
+class _Step:
+    base: int
+    """The word is `base + n` when `n` of its layers are computed."""
+    shipments: list[_Shipment]
+    layers_done: int = 0
+    layers_sent: int = 0
+
+
+class Prefiller(Desk):
+    """One rank of an engine that prefills. Its ranks share a `name`. Steps are for one thread, the rest for any.
+
+    A decoder that is silent for `timeout_s` is given up. Requests beyond `max_requests` are refused.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        *,
+        version: int,
+        vocab_size: int,
+        name: str | None = None,
+        store: StoreLike = None,
+        channel: str = "default",
+        transport: Transports = "auto",
+        timeout_s: float = 10.0,
+        max_requests: int = 1024,
+    ) -> None:
+        if name is None and isinstance(cache, KVCache) and cache.geometry.tp > 1:
+            raise ValueError("with TP, give all ranks of one prefiller the same `name`")
+        self.name, self._version = secrets.token_hex(8) if name is None else name, wire.checked_version(version)
+        if len(self.name) > wire.MAX_ID_LENGTH:
+            raise ValueError(f"a name has at most {wire.MAX_ID_LENGTH} characters, not {len(self.name)}")
+        self._clients, self._jobs, self._queue, self._missed = {}, {}, {}, {}
+        self._steps: deque[_Step] = deque()
+        self._step: _Step | None = None
+        self._base = 0
+        super().__init__(cache, store, channel, vocab_size, transport, timeout_s, max_requests)
+        self._source, self._progress = Source(cache), Progress(cache.gpu)
+        self._watcher = Watcher(self._progress.word.data, self._on_progress)
+        try:
+            for stretch in cache.stretches.values():
+                self._engine.pin(stretch)
+        except TransportError as error:
+            logger.warning("the cache's pages will be copied on their way to the NIC: %s", error)
+        self._start()
+
+    @property
+    def version(self) -> int:
+        """Of the weights. Setting it ends the requests that name another and have tokens left to compute."""
+        return self._version
+
+    @version.setter
+    def version(self, version: int) -> None:
+        with self._locked():
+            self._version = wire.checked_version(version)
+            running = {each.job for each in self._step.shipments} if self._step else set()
+            for job in list(self._jobs.values()):
+                if job in running:
+                    self._note_version(job)
+                if self._is_stale(job) and (job in running or job.computed < len(job.tokens)):
+                    self._fail(job, self._wrong_version(job))
+        self._roster.hurry()
+
+    def take(self, id: str | None = None, *, timeout: float = 0.0) -> Job | None:
+        """The oldest request that waits, or None after `timeout`.
+
+        With TP, one rank takes the oldest, and tells the others its `id`. They get that job even if it has ended here.
+        """
+
+        def find() -> Job | None:
+            return next(iter(self._queue.values()), None) if id is None else self._queue.get(id, self._missed.get(id))
+
+        with self._locked():
+            self._changed.wait_for(lambda: self._is_closed or find(), timeout)
+            self._check_open()
+            if job := find():
+                job._is_taken = True
+                del (self._missed if job.error else self._queue)[job.id]
+            return job
+
+    @contextmanager
+    def step(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """Around one forward pass. Its end stands for the layers that were not reported; an error fails its jobs.
+
+        The caller may free the pages at any time afterwards, and the pool keeps them until their writes have let go.
+        """
+        step = self._begin(chunks)
+        try:
+            yield
+        except BaseException as error:
+            with self._locked():
+                for each in step.shipments:
+                    self._fail(each.job, Refused(f"its forward pass raised {error!r}"))
+            raise
+        finally:
+            try:
+                self.layer_done(len(self.cache.layers) - 1)
+            finally:
+                self._step = None
+
+    def layer_done(self, layer: int) -> None:
+        """This layer's pages, and those of all before it, are written after the work on the current stream.
+
+        It does not wait. Outside a step it does nothing, so it can stay in the model.
+        """
+        if not 0 <= index(layer) < len(self.cache.layers):
+            raise ValueError(f"the cache has {len(self.cache.layers)} layers, and none is number {layer}")
+        if (step := self._step) and layer >= step.layers_done:
+            step.layers_done = layer + 1
+            self._progress.advance(step.base + layer + 1)
+            self._watcher.wake()
+
+    def finish(self, job: Job, logits: torch.Tensor | None = None) -> None:
+        """After a job's last step: sends the logits of its last token. With TP, every rank calls it."""
+        if logits is not None:
+            if logits.shape != (self.vocab_size,):
+                raise ValueError(f"logits must have the shape [{self.vocab_size}], not {list(logits.shape)}")
+            logits = logits.detach().to(torch.float32, copy=True).contiguous()
+        with self._locked():
+            if job.error:
+                return
+            self._check_taken(job)
+            if job.computed < len(job.tokens) or (self._step and any(s.job is job for s in self._step.shipments)):
+                raise ValueError(f"{job} cannot be finished before its last step has ended")
+            job._is_finished, shipment = True, _Shipment(job, np.zeros(0, np.int64), range(0))
+            job._pending += 1
+            for target in job._targets.values():
+                self._post(shipment, target, self._last_writes(target, logits), target.last_share)
+            self._count_down(shipment)
+
+    def refuse(self, job: Job, reason: str) -> None:
+        """Ends a job that the engine cannot compute. The decoder gets `Refused`."""
+        with self._locked():
+            self._fail(job, Refused(reason))
+
+    def close(self) -> None:
+        """Fails the unfinished requests. Wait for the jobs' futures first if they are to arrive."""
+        super().close()
+        self._progress.close()
+        self._watcher.close()
+
+    # ---- On the engine's thread ----
+
+    def _begin(self, chunks: Sequence[Chunk]) -> _Step:
+        if len({chunk.job for chunk in chunks}) < len(chunks):
+            raise ValueError("a step can have only one chunk of each job")
+        shipments = [self._plan(chunk) for chunk in chunks]
+        with self._locked():
+            self._check_open()
+            if self._step:
+                raise WeightSyncError("a step cannot begin before the last one has ended")
+            for number, each in enumerate(shipments):
+                try:
+                    self.cache.pool.hold(each.pages)
+                except ValueError:
+                    for held in shipments[:number]:
+                        self.cache.pool.free(held.pages)
+                    raise
+            for each in shipments:
+                each.job.computed = each.tokens.stop
+                each.job._pending += 1
+                self._note_version(each.job)
+            self._step = step = _Step(self._base, shipments)
+            self._steps.append(step)
+            self._base += len(self.cache.layers)
+        return step
+
+    def _plan(self, chunk: Chunk) -> _Shipment:
+        job, ours, pages = chunk.job, self.cache.geometry, as_ints(chunk.pages, "pages")
+        self._check_taken(job)
+        tokens = range(job.computed, len(job.tokens) if chunk.stop is None else chunk.stop)
+        if not tokens or tokens.stop > len(job.tokens):
+            raise ValueError(f"the next chunk of {job} cannot stop at {tokens.stop}")
+        if len(pages) < (count := ours.pages_for(tokens.stop)):
+            raise ValueError(f"{tokens.stop} tokens of {job} take {count} pages, not {len(pages)}")
+        shipment = _Shipment(job, pages[tokens.start // ours.page_tokens : count], tokens)
+        for target in job._targets.values():
+            if (heads := target.client.heads) and not job.error:
+                sides = Side(ours, pages), Side(target.client.geometry, target.pages)
+                shipment.moves.append((target, Move(self._source, *sides, heads, tokens)))
+        return shipment
+
+    def _check_taken(self, job: Job) -> None:
+        # In this order, since a job gets its error before it leaves the table.
+        if (job._is_finished or self._jobs.get(job.id) is not job) and not job.error:
+            raise ValueError(f"{job} is finished, or belongs to another prefiller")
+
+    def _note_version(self, job: Job) -> None:
+        job._versions = [min([*job._versions, self._version]), max([*job._versions, self._version])]
+
+    def _last_writes(self, target: Target, logits: torch.Tensor | None) -> list[Write]:
+        link, at = target.client.tails, target.ask.tail * wire.tail_bytes(self.vocab_size)
+        logits = logits if target.client.gets_logits else None
+        note = np.array([(*target.job._versions, logits is not None, 0)], wire.NOTE).tobytes()
+        writes: list[Write] = [partial(link.write, note, at + self.cache.geometry.rank * len(note))]
+        return writes if logits is None else [*writes, partial(link.write, logits, at + wire.NOTES_BYTES)]
+
+    # ---- On the watcher's ----
+
+    def _on_progress(self, _: int, word: int) -> None:
+        layers = len(self.cache.layers)
+        while self._steps and (step := self._steps[0]).base + step.layers_sent < word:
+            for shipment in step.shipments:
+                self._send_layer(shipment, step.layers_sent)
+            step.layers_sent += 1
+            if step.layers_sent == layers:
+                with self._locked():
+                    for shipment in self._steps.popleft().shipments:
+                        self._count_down(shipment)
+
+    def _send_layer(self, shipment: _Shipment, layer: int) -> None:
+        for target, move in () if shipment.job.error else shipment.moves:
+            try:
+                writes = list(move.writes(target.client.pages, layer))  # Without the lock: it may compile a kernel.
+                with self._locked():
+                    self._post(shipment, target, writes, target.share_of(len(shipment.tokens)))
+            except Exception as error:  # The other jobs' layers must still leave.
+                with self._locked():
+                    self._fail(shipment.job, Refused(f"layer {layer} could not be sent: {error!r}"))
+
+    # ---- With the lock ----
+
+    def _post(self, shipment: _Shipment, target: Target, writes: list[Write], share: Share) -> None:
+        """Never after the job has failed, since the decoder may then have been told that nothing more can land."""
+        on_done: Callable[[BaseException | None], None] = partial(self._on_written, shipment, target)
+        for write, part in zip(writes, split(share, len(writes)), strict=True):
+            if shipment.job.error:
+                return
+            try:
+                future = write(imm=part)
+            except TransportError as error:
+                self._drop(target.client, error)
+                return
+            shipment.pending += 1
+            self._track(target.client, future, on_done)
+
+    def _on_written(self, shipment: _Shipment, target: Target, error: BaseException | None) -> None:
+        if error and not shipment.job.error:
+            self._drop(target.client, TransportError(f"a write to {target.client} failed: {error}"))
+        self._count_down(shipment)
+
+    def _count_down(self, shipment: _Shipment) -> None:
+        shipment.pending -= 1
+        if not shipment.pending:
+            self.cache.pool.free(shipment.pages)
+            job = shipment.job
+            job._pending -= 1
+            if job._is_finished and not (job._pending or job.error):
+                self._remove(job)
+                self._later.append(partial(job.future.set_result, None))
+
+    def _edit_roster(self, cards: Cards) -> Cards:
+        ours, mailbox = self.cache.geometry, self._engine.mailbox
+        if self._is_closed:
+            return tuple(card for card in cards if card.mailbox.key != mailbox.key)
+        process = {"pid": os.getpid(), "pid_namespace": pid_namespace()}
+        own = Card(name=self.name, rank=ours.rank, tp=ours.tp, version=self._version, mailbox=mailbox, **process)
+        if any(card.mailbox.key == mailbox.key for card in cards):
+            return tuple(own if card.mailbox.key == mailbox.key else card for card in cards)
+        return (*cards, own)

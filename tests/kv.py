@@ -1,0 +1,128 @@
+"""What the tests of KV transfer share. A stand-in model's keys and values follow from the tokens alone."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from tests.faults.players import PATIENCE_S, eventually
+from weightsync.rollout.kv import Chunk, Decoder, KVCache, Prefiller, heads_of
+
+LAYERS, HEADS, DIM, VOCAB = 3, 4, 8, 1000
+GUARD = -1.0
+
+
+def make_cache(memory="shared", *, pages=64, page_tokens=4, heads=HEADS, dim=DIM, rank=0, tp=1, gpu=None):
+    """`memory` is "shared", or the order of pages, tokens and heads in tensors of the caller's own."""
+    place = {"heads": heads, "rank": rank, "tp": tp}
+    if memory == "shared":
+        shape = {"layers": LAYERS, "pages": pages, "page_tokens": page_tokens, "dim": dim}
+        cache = KVCache.allocate(**shape, **place, dtype=torch.float32, device=gpu.device if gpu else "cpu")
+        return clear(cache)
+    sizes = {"p": pages, "t": page_tokens, "h": len(heads_of(heads, rank, tp))}
+    tensors = [torch.full([2, *(sizes[letter] for letter in memory), dim], GUARD) for _ in range(LAYERS)]
+    tensors = [gpu.put(tensor) for tensor in tensors] if gpu else tensors
+    return KVCache([each.permute(0, *(1 + memory.index(letter) for letter in "pth"), 4) for each in tensors], **place)
+
+
+def clear(cache):
+    for layer in cache.layers:
+        for part in layer:
+            part.fill_(GUARD)
+    return cache
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(0, VOCAB, length)
+
+
+def states(cache, tokens, layer):
+    """[K and V, tokens, this rank's heads, dim]. Any two rows of a sequence differ."""
+    heads, dim = cache.geometry.own_heads, cache.layers[0][0].shape[3]
+    part, position, head, column = np.ogrid[:2, : len(tokens), heads.start : heads.stop, :dim]
+    mixed = np.asarray(tokens)[position] * 7919 + position * 104_729 + ((layer * 2 + part) * 64 + head) * 257 + column
+    return torch.from_numpy((mixed % (1 << 24)).astype(np.float32))
+
+
+def logits_of(tokens):
+    return torch.arange(VOCAB) * 0.5 + int(tokens.sum())
+
+
+def compute(cache, job, pages, layer, start=0, stop=None):
+    stop = stop or len(job.tokens)
+    for part, values in zip(cache.layers[layer], states(cache, job.tokens, layer), strict=True):
+        part[cache.locate(pages, start, stop)] = values[start:stop].to(part.device)
+
+
+def reserve(prefiller, job):
+    return prefiller.cache.pool.reserve(prefiller.cache.pages_for(len(job.tokens)))
+
+
+def prefill(prefiller, jobs, chunk=1 << 30):
+    """All jobs in one batch, `chunk` tokens of each at a step."""
+    pages = {job: reserve(prefiller, job) for job in jobs}
+    for start in range(0, max(len(job.tokens) for job in jobs), chunk):
+        chunks = [
+            Chunk(job, pages[job], min(start + chunk, len(job.tokens))) for job in jobs if start < len(job.tokens)
+        ]
+        with prefiller.step(chunks):
+            for layer in range(LAYERS):
+                for job, own, stop in chunks:
+                    compute(prefiller.cache, job, own, layer, start, stop)
+                prefiller.layer_done(layer)
+    for job in jobs:
+        prefiller.finish(job, logits_of(job.tokens))
+        prefiller.cache.pool.free(pages[job])
+
+
+def take(prefiller, id=None):
+    job = prefiller.take(id, timeout=PATIENCE_S)
+    assert job, "no request came"
+    return job
+
+
+def serve(prefiller, count=1, chunk=1 << 30):
+    prefill(prefiller, [take(prefiller) for _ in range(count)], chunk)
+
+
+def has_layer(cache, pages, tokens, layer):
+    index = cache.locate(pages, 0, len(tokens))
+    return torch.equal(torch.stack([part[index].cpu() for part in cache.layers[layer]]), states(cache, tokens, layer))
+
+
+def written_elements(cache):
+    return sum(int((part != GUARD).sum()) for layer in cache.layers for part in layer)
+
+
+def assert_landed(decoder, request, tokens):
+    result = request.wait(PATIENCE_S)
+    assert [has_layer(decoder.cache, request.pages, tokens, layer) for layer in range(LAYERS)] == [True] * LAYERS
+    assert torch.equal(result.logits, logits_of(tokens))
+    return result
+
+
+def round_trip(decoder, prefiller, length=10, version=1):
+    tokens = prompt(length, seed=length)
+    with decoder.ask(tokens, version=version, prefiller=prefiller.name) as request:
+        serve(prefiller)
+        return assert_landed(decoder, request, tokens)
+
+
+def assert_all_free(*ends):
+    eventually(lambda: all(end.cache.pool.available == end.cache.pool.total for end in ends), "all pages to be free")
+
+
+class Site(ExitStack):
+    """Makes prefillers and decoders on one store, and closes them."""
+
+    def __init__(self, transport, store=None):
+        super().__init__()
+        self.options = {"store": store or dist.HashStore(), "transport": transport}
+        self.options |= {"vocab_size": VOCAB, "timeout_s": PATIENCE_S}
+
+    def prefiller(self, cache=None, **options):
+        return self.enter_context(Prefiller(cache or make_cache(), **{"version": 1, **self.options, **options}))
+
+    def decoder(self, cache=None, **options):
+        return self.enter_context(Decoder(cache or make_cache(), **{**self.options, **options}))

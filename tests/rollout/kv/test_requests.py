@@ -1,0 +1,236 @@
+"""Who gets a request, and the ways in which it ends."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from tests import kv
+from tests.faults.players import PATIENCE_S, eventually
+from weightsync import SyncTimeout, TransportError, WeightSyncError
+from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, OutOfPages, Refused, WrongVersion
+
+
+def assert_fails(request, kind, match):
+    with request, pytest.raises(kind, match=match):
+        request.future.result(PATIENCE_S)
+
+
+def test_peers_come_and_go(site):
+    decoder = site.decoder()
+    for name in "ab":
+        with site.prefiller(name=name) as prefiller, site.decoder() as visitor:
+            kv.round_trip(decoder, prefiller)
+            kv.round_trip(visitor, prefiller)
+            unfinished = decoder.ask(kv.prompt(5), version=1)
+        assert_fails(unfinished, TransportError, f"prefiller '{name}'")
+        eventually(lambda: not decoder.prefillers(), "it to leave the list")
+    kv.assert_all_free(decoder)
+
+
+def test_a_decoder_that_closes_cancels_its_requests(site):
+    prefiller, decoder = site.prefiller(), site.decoder()
+    request, job = decoder.ask(kv.prompt(5), version=1), kv.take(prefiller)
+    decoder.close()
+    assert_fails(request, Cancelled, "closed")
+    assert isinstance(job.future.exception(PATIENCE_S), Cancelled | TransportError)
+    kv.assert_all_free(decoder)
+    with pytest.raises(WeightSyncError, match="the decoder is closed"):
+        decoder.ask([1], version=1)
+
+
+def test_requests_go_to_the_least_busy_prefiller_of_their_version(local):
+    for name, version in ("a", 2), ("b", 2), ("old", 1):
+        local.prefiller(name=name, version=version)
+    decoder = local.decoder()
+    assert decoder.prefillers() == {"a": 2, "b": 2, "old": 1}
+    assert sorted(decoder.ask([1], version=2).prefiller for _ in range(6)) == list("aaabbb")
+
+
+def test_without_a_prefiller_asking_ends_in_time(local):
+    local.prefiller(channel="another")
+    with pytest.raises(SyncTimeout, match="no prefiller has listed"):
+        local.decoder(timeout_s=0.1).ask([1], version=1)
+
+
+def test_another_version_is_refused_unless_the_caller_allows_it(local):
+    prefiller, decoder, tokens = local.prefiller(version=3), local.decoder(), kv.prompt(9)
+    assert_fails(decoder.ask(tokens, version=2), WrongVersion, "serves weight version 3, and the request names 2")
+    assert prefiller.take() is None
+    with decoder.ask(tokens, version=2, any_version=True) as request:
+        kv.serve(prefiller)
+        assert kv.assert_landed(decoder, request, tokens).versions == range(3, 4)
+    kv.assert_all_free(decoder)
+
+
+def test_a_swap_between_chunks_ends_strict_requests_and_is_reported_to_the_others(local):
+    prefiller, decoder, tokens = local.prefiller(), local.decoder(), kv.prompt(9)
+    strict, lenient = (decoder.ask(tokens, version=1, any_version=allowed) for allowed in (False, True))
+    jobs = {job: kv.reserve(prefiller, job) for job in (kv.take(prefiller), kv.take(prefiller))}
+    for start, stop in (0, 5), (5, 9):
+        prefiller.version = 1 + bool(start)
+        with prefiller.step([Chunk(job, pages, stop) for job, pages in jobs.items()]):
+            for job, pages in jobs.items():
+                for layer in range(kv.LAYERS):
+                    kv.compute(prefiller.cache, job, pages, layer, start, stop)
+    for job in jobs:
+        prefiller.finish(job, kv.logits_of(tokens))
+    assert_fails(strict, WrongVersion, "serves weight version 2")
+    assert kv.assert_landed(decoder, lenient, tokens).versions == range(1, 3)
+    eventually(lambda: decoder.prefillers() == {prefiller.name: 2}, "the new version to be announced")
+
+
+def test_a_cancelled_requests_pages_wait_for_the_prefillers_confirmation(site):
+    prefiller, decoder = site.prefiller(), site.decoder()
+    request = decoder.ask(kv.prompt(9), version=1)
+    kv.take(prefiller)
+    with prefiller._locked():  # It cannot answer.
+        request.release()
+        time.sleep(0.05)
+        assert (decoder.fenced_pages, decoder.cache.pool.available) == (3, 61)
+    kv.assert_all_free(decoder)
+    assert not decoder.fenced_pages
+
+
+def test_a_request_that_is_never_computed_ends_at_its_deadline(local):
+    prefiller, decoder = local.prefiller(name="idle"), local.decoder()
+    assert_fails(decoder.ask([1], version=1, deadline_s=0.01), SyncTimeout, "prefiller 'idle' missed")
+    kv.assert_all_free(decoder)
+    assert prefiller.take() is None
+
+
+def test_a_slow_prefiller_that_answers_is_not_given_up(local):
+    prefiller, decoder = local.prefiller(timeout_s=1.5), local.decoder(timeout_s=1.5)
+    request = decoder.ask(tokens := kv.prompt(9), version=1)
+    time.sleep(2)
+    kv.serve(prefiller)
+    kv.assert_landed(decoder, request, tokens)
+
+
+def test_the_prefillers_troubles_reach_the_decoder(local):
+    prefiller, decoder = local.prefiller(max_requests=2), local.decoder()
+    refused, broken, surplus = (decoder.ask([1, 2], version=1) for _ in range(3))
+    assert_fails(surplus, Busy, "2 unfinished requests")
+    prefiller.refuse(kv.take(prefiller), "not today")
+    assert_fails(refused, Refused, "not today")
+    pages = kv.reserve(prefiller, job := kv.take(prefiller))
+    with pytest.raises(ZeroDivisionError), prefiller.step([Chunk(job, pages)]):
+        prefiller.layer_done(1 // 0)
+    prefiller.cache.pool.free(pages)
+    assert_fails(broken, Refused, "forward pass raised ZeroDivisionError")
+    kv.assert_all_free(prefiller, decoder)
+
+
+def test_caches_that_do_not_fit_are_refused(local):
+    local.prefiller(kv.make_cache(pages=2))
+    assert_fails(local.decoder(kv.make_cache(dim=16)).ask([1], version=1), Refused, "64 bytes.*but the prefiller.*32")
+    assert_fails(local.decoder().ask(kv.prompt(9), version=1), Refused, "9 tokens, and the prefiller's cache holds 8")
+
+
+def test_a_prompt_longer_than_one_message_arrives(site):
+    shape = {"pages": 160, "page_tokens": 256, "heads": 1, "dim": 1}
+    kv.round_trip(site.decoder(kv.make_cache(**shape)), site.prefiller(kv.make_cache(**shape)), length=40_000)
+
+
+def test_one_latent_for_each_layer_and_no_logits(local):
+    ours, theirs = (KVCache([[torch.randn(4, 2, 1, 6)] for _ in range(2)]) for _ in range(2))
+    prefiller, request = local.prefiller(ours), local.decoder(theirs).ask([1, 2, 3], version=1)
+    pages = ours.pool.reserve(4)[::-1]
+    with prefiller.step([Chunk(job := kv.take(prefiller), pages)]):
+        pass
+    prefiller.finish(job)
+    assert request.wait(PATIENCE_S).logits is None
+    for (sent,), (landed,) in zip(ours.layers, theirs.layers, strict=True):
+        assert torch.equal(sent[ours.locate(pages, 0, 3)], landed[theirs.locate(request.pages, 0, 3)])
+
+
+def test_threads_that_ask_and_cancel_at_random_get_their_own_pages(site):
+    prefillers, decoder, stop = [site.prefiller(), site.prefiller()], site.decoder(), threading.Event()
+
+    def serve(prefiller):
+        while not stop.is_set():
+            if jobs := [job for wait_s in (0.05, 0) if (job := prefiller.take(timeout=wait_s))]:
+                kv.prefill(prefiller, jobs, chunk=11)
+
+    def ask(seed):
+        random = np.random.default_rng(seed)
+        for _ in range(15):
+            tokens = kv.prompt(random.integers(1, 17), random.integers(1000))
+            with decoder.ask(tokens, version=1) as request:
+                if random.random() < 0.5:
+                    time.sleep(random.random() * 0.005)
+                else:
+                    kv.assert_landed(decoder, request, tokens)
+            eventually(lambda: decoder.fenced_pages < 24, "confirmations")
+
+    with ThreadPoolExecutor(6) as threads:
+        servers = [threads.submit(serve, prefiller) for prefiller in prefillers]
+        try:
+            list(threads.map(ask, range(4)))
+        finally:
+            stop.set()
+        assert [server.result() for server in servers] == [None, None]
+    kv.assert_all_free(decoder, *prefillers)
+
+
+def test_a_bad_request_takes_nothing(local):
+    local.prefiller()
+    decoder = local.decoder(max_requests=1)
+    for tokens, options, kind, match in [
+        ([], {}, ValueError, "needs tokens"),
+        ([kv.VOCAB], {}, ValueError, "from 0 to 999"),
+        ([0.5], {}, TypeError, "list of integers"),
+        ([1], {"version": -1}, ValueError, "from 0 up"),
+        ([1], {"deadline_s": 0}, ValueError, "must be positive"),
+        ([1] * 257, {}, OutOfPages, "65 pages are needed, and 64 of 64 are free"),
+    ]:
+        with pytest.raises(kind, match=match):
+            decoder.ask(tokens, **{"version": 1, **options})
+    with decoder.ask([1], version=1), pytest.raises(Busy, match="raise max_requests"):
+        decoder.ask([1], version=1)
+    kv.assert_all_free(decoder)
+
+
+def test_a_bad_step_leaves_its_job_intact(local):
+    prefiller, decoder, tokens = local.prefiller(), local.decoder(), kv.prompt(9)
+    request, job = decoder.ask(tokens, version=1), kv.take(prefiller)
+    pages = kv.reserve(prefiller, job)
+    for chunks, match in [
+        ([Chunk(job, pages, 10)], "cannot stop at 10"),
+        ([Chunk(job, pages[:2])], "take 3 pages, not 2"),
+        ([Chunk(job, [0, 1, 40])], "page 40 is not reserved"),
+        ([Chunk(job, [0, 1, 64])], "not all among the cache's 64"),
+        ([Chunk(job, [0, 1, 1])], "listed twice"),
+        ([Chunk(job, pages, 4), Chunk(job, pages)], "only one chunk of each job"),
+    ]:
+        with pytest.raises(ValueError, match=match), prefiller.step(chunks):
+            pass
+    with pytest.raises(ValueError, match="before its last step"):
+        prefiller.finish(job)
+    with pytest.raises(ValueError, match=r"shape \[1000\]"):
+        prefiller.finish(job, torch.zeros(1, kv.VOCAB))
+    prefiller.cache.pool.free(pages)
+    kv.prefill(prefiller, [job])
+    kv.assert_landed(decoder, request, tokens)
+    kv.assert_all_free(prefiller)
+
+
+@pytest.mark.parametrize(
+    ("layers", "options", "match"),
+    [
+        ([], {}, "needs layers"),
+        ([torch.zeros(2, 4, 4, 8)], {}, r"\[pages, tokens, heads, dim\]"),
+        ([torch.zeros(2, 4, 4, 2, 8), torch.zeros(2, 5, 4, 2, 8)], {}, "all alike"),
+        ([torch.zeros(2, 4, 4, 2, 8)] * 2, {}, "share their memory"),
+        ([torch.zeros(2, 4, 4, 2, 8)[..., ::2]], {}, "contiguous heads"),
+        ([torch.zeros(2, 1, 4, 2, 8).expand(2, 4, 4, 2, 8)], {}, "overlap"),
+        ([torch.zeros(2, 4, 4, 2, 8)], {"tp": 2}, "`heads` must give"),
+        ([torch.zeros(2, 4, 4, 2, 8)], {"tp": 2, "heads": 8}, "has 4 of 8 heads, but its cache has 2"),
+    ],
+)
+def test_tensors_that_are_no_cache_are_refused(layers, options, match):
+    with pytest.raises(ValueError, match=match):
+        KVCache(layers, **options)
