@@ -15,13 +15,12 @@ from weightsync._native.kernels import Digester
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.digests import Reader, Readings
-from weightsync.engine import Segments, SharedMemory, gpus
 from weightsync.errors import TransportError, WeightSyncError
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import row_products
 from weightsync.protocol.messages import Failure, Offer
 from weightsync.protocol.node import name_ranks
-from weightsync.rollout.modes import Memory
+from weightsync.rollout.modes import Memory, locate
 
 logger = logging.getLogger(__name__)
 
@@ -171,12 +170,5 @@ def _fault(box: str, camps: Sequence[Sequence[int]]) -> str:
 
 def _resolve(reading: Copies, memory: Memory) -> Readings:
     """The reading with pointers for sources."""
-    copies = reading.copy()
-    if isinstance(memory, SharedMemory):
-        copies["src"] += memory.mapping.pointer
-    elif not isinstance(memory, Segments):
-        copies["src"] += memory.pointer
-    else:
-        copies["src"] += (memory.pointers - memory.offsets)[memory.offsets.searchsorted(copies["src"], "right") - 1]
-    device = None if isinstance(memory, SharedMemory) or memory.device is None else gpus.named(memory.device)
+    copies, device = locate(reading, memory)
     return Readings(copies, {device: np.arange(len(copies))})

@@ -19,7 +19,7 @@ class Guard:
         self.was_interrupted = False
         """Whether the last `swap()` ended without a verdict."""
         self._station, self._lead, self._rank, self._machine = station, lead, rank, machine
-        self._decided_version = 0
+        self._swap_meeting = 0
         self._links_wanted = self._links_allowed = 0
         self._shortage: Failure | None = None
         self._retry_at = 0.0
@@ -27,14 +27,14 @@ class Guard:
 
     def receive(self, sender: int, message: Message) -> None:
         if isinstance(message, Order) and sender == self._lead.key:
-            self._decided_version = message.swap.version
+            self._swap_meeting = message.swap.meeting
             if (offer := message.offer) and self._rank < len(offer.counts):
                 self._links_wanted = LINKS_PER_ROUTE * offer.counts[self._rank] + offer.witnesses
 
     def advance(self) -> list[Letter]:
         self._check_descriptors()
         # The spare buffer holds that version, and the weights change only inside `swap()`.
-        owes_a_swap = self.was_interrupted and self._decided_version > self._machine.served.version
+        owes_a_swap = self.was_interrupted and self._swap_meeting > self._machine.served.meeting
         if self._machine.failure is None or self._machine.failure is self._failure:
             self._machine.failure = self._failure = _INTERRUPTED if owes_a_swap else self._shortage
         return []

@@ -28,6 +28,19 @@ Mode = Literal["auto", "flip", "copy", "inplace"]
 Memory = SharedMemory | DeviceMemory | Segments
 
 
+def locate(copies: records.Copies, memory: Memory) -> tuple[records.Copies, gpus.Device | None]:
+    """Copies that read `memory`, with pointers for their sources, and the GPU that those are on."""
+    copies = copies.copy()
+    if isinstance(memory, SharedMemory):
+        copies["src"] += memory.mapping.pointer
+        return copies, None
+    if isinstance(memory, Segments):
+        copies["src"] += (memory.pointers - memory.offsets)[memory.offsets.searchsorted(copies["src"], "right") - 1]
+    else:
+        copies["src"] += memory.pointer
+    return copies, None if memory.device is None else gpus.named(memory.device)
+
+
 class Buffers(ABC):
     """A rollout rank's memory."""
 
@@ -43,8 +56,8 @@ class Buffers(ABC):
         """All that trainers may be told to write. The first is the spare: the next version goes there."""
 
     @abstractmethod
-    def swap(self, version: int) -> gpus.Mark | None:
-        """Makes the spare's contents the weights. If it is interrupted, calling it again finishes it.
+    def swap(self, meeting: int) -> gpus.Mark | None:
+        """Makes the spare's contents the weights. If it is interrupted, a call with the same number finishes it.
 
         On a GPU it only launches that work, and gives the mark that passes when the spare has been read.
         """
@@ -95,9 +108,9 @@ class Flip(Buffers):
         live = self._weights.exchanges % 2
         return self._memories[1 - live], self._memories[live]
 
-    def swap(self, version: int) -> None:
-        if self._swapping[0] != version:
-            self._swapping = version, self._weights.exchanges
+    def swap(self, meeting: int) -> None:
+        if self._swapping[0] != meeting:
+            self._swapping = meeting, self._weights.exchanges
         if self._swapping[1] != self._weights.exchanges:
             return
         if len(self._gaps):  # Bytes that no trainer writes must stay as the user last left them.
@@ -137,7 +150,7 @@ class Copy(Buffers):
     def memories(self) -> Sequence[SharedMemory | DeviceMemory]:
         return self._memories
 
-    def swap(self, version: int) -> gpus.Mark | None:
+    def swap(self, meeting: int) -> gpus.Mark | None:
         spare = self._memories[0]
         if isinstance(spare, SharedMemory):
             kernels.run(self._unpacking, src_base=spare.mapping.pointer)
@@ -202,7 +215,7 @@ class InPlace(Buffers):
     def memories(self) -> Sequence[Segments]:
         return (self._segments,)
 
-    def swap(self, version: int) -> None: ...
+    def swap(self, meeting: int) -> None: ...
     def drop_spare(self) -> None: ...
     def make_spare(self) -> None: ...
     def close(self) -> None: ...

@@ -7,11 +7,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Self
 
+import torch.distributed as dist
+
 from weightsync import metrics
+from weightsync.archive.settings import Archive, ArchiveLike
 from weightsync.channel import arguments
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station, close_when_dropped
-from weightsync.channel.store import StoreLike
+from weightsync.channel.store import StoreLike, has_ray
 from weightsync.channel.turn import Turn
 from weightsync.engine import Transports
 from weightsync.errors import PlanError
@@ -22,6 +25,7 @@ from weightsync.protocol.replica_lead import ReplicaLead
 from weightsync.protocol.replica_rank import ReplicaRank
 from weightsync.rollout.guard import Guard
 from weightsync.rollout.landing import Landing
+from weightsync.rollout.loading.finder import Finder
 from weightsync.rollout.modes import Mode, make_buffers
 from weightsync.rollout.monitor import Monitor
 from weightsync.shard import Shard, with_scales
@@ -35,7 +39,14 @@ class Receiver:
     Versions arrive in the background, and the weights change only inside `swap`. `replica` names the ranks that serve
     one copy of the model together. `frozen` has glob patterns of names that no trainer sends. `mode` is "flip", "copy",
     "inplace" or "auto". `store`, `transport` and `timeout` are as for `Sender`.
+
+    A replica that joins late or misses a sync loads the newest version from its peers. Given the trainers' `archive`,
+    it also tries its disk and object storage, and follows that while no trainer is in reach. With `follow=False`,
+    trainers neither count nor feed it, and it loads only what `swap` asks for.
     """
+
+    lends_weights = True
+    """Whether peers may read the weights themselves. Turn it off if they are changed in ways that torch cannot see."""
 
     def __init__(
         self,
@@ -50,7 +61,12 @@ class Receiver:
         mode: Mode = "auto",
         frozen: str | Iterable[str] = (),
         timeout: float = 60.0,
+        archive: ArchiveLike | None = None,
+        follow: bool = True,
     ) -> None:
+        if not isinstance(follow, bool):
+            raise TypeError(f"follow must be True or False, not {follow!r}")
+        self._follows, archive = follow, None if archive is None else Archive.of(archive)
         rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
         self._weights, self._watch = weights, Watch(weights)
         self._frozen = as_globs(frozen)
@@ -59,6 +75,8 @@ class Receiver:
             raise PlanError("there is nothing to receive: `weights` is empty, or `frozen` matches every name")
         self.replica = _name(replica, world_size, shards)
         """The name under which trainers report this replica."""
+        if archive and store is None and world_size == 1 and not has_ray():
+            store = dist.HashStore()
         self._station = station = Station(channel, store, transport, timeout, self.replica, main_gpu(shards))
         landing = None
         try:
@@ -66,28 +84,34 @@ class Receiver:
             self.mode = self._buffers.mode
             """The mode in use, which is never "auto"."""
             self._watch.shards()  # They may just have moved.
-            self._landing = landing = Landing(station, self._buffers)
+            self._landing = landing = Landing(station, self._buffers, archive)
             inplace = self.mode == "inplace"
             terms = 'mode="inplace"' if inplace else "a mode with a spare buffer"
-            listing = station.meet(self._buffers.manifest, rank, world_size, terms, can_relay=not inplace)
+            terms += " and archive=" * bool(archive) + " and follow=False" * (not follow)
+            manifest = self._buffers.manifest
+            listing = station.meet(manifest, rank, world_size, terms, can_relay=not inplace, follows=follow)
+            finder = Finder(station, listing, landing.lender.mail, archive) if rank == 0 else None
         except BaseException:
             station.close()
             if landing:
                 landing.close()
             raise
         with station:
-            self._rank = ReplicaRank(station.node, listing.entry.lead, rank, landing, inplace=inplace)
+            self._rank = ReplicaRank(station.node, listing.entry.lead, rank, landing, inplace=inplace, follow=follow)
             self._guard = Guard(station, listing.entry.lead, rank, self._rank)
             station.node.machines = [self._guard, self._rank]
             monitor = None
-            if rank == 0:
-                lead = ReplicaLead(station.node, listing.group.mailboxes, channel, inplace=inplace)
+            if finder:
+                lead = ReplicaLead(
+                    station.node, listing.group.mailboxes, channel, finder, inplace=inplace, follow=follow
+                )
+                landing.lender.wholes = lambda: (lead.held.version, lead.served.version)
                 station.node.machines.append(lead)
-                monitor = Monitor(station, listing, lead)
-                station.keep_up(partial(_keep_up, station, listing, lead, monitor))
+                monitor = Monitor(station, listing, lead, finder)
+                station.keep_up(partial(_keep_up, station, listing, lead, monitor), monitor.has_news)
         self._is_stale = False
         self._turn = Turn("swap")
-        self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None, monitor)
+        self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None, monitor, finder)
         close_when_dropped(self, self._close)
 
     @property
@@ -100,20 +124,31 @@ class Receiver:
         """The trainer's `step` for that version."""
         return self._rank.served.step
 
-    def swap(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
+    def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
         """Serves the newest whole version, and returns its number. All ranks of the replica call it at the same point.
 
         It waits for a transfer only if the weights are older than `min_version`: for `timeout` seconds, or by default
         for as long as the trainer is alive. Weights on a GPU change in the order of the current stream.
+
+        With follow=False, `version` loads exactly that one, newer or older, and no argument keeps the weights.
         """
-        min_version = None if min_version is None else arguments.integer("min_version", min_version)
+        wants = None if min_version is None else arguments.integer("min_version", min_version)
+        if version is not None:
+            if min_version is not None:
+                raise ValueError("swap takes min_version or version, not both")
+            if self._follows:
+                raise ValueError(
+                    f"swap(version={version}) would be undone by the next sync; "
+                    "make the Receiver with follow=False, or use min_version="
+                )
+            wants = arguments.integer("version", version, 1)
         with self._turn:
-            return self._meet(min_version, arguments.patience_s(timeout))
+            return self._meet(wants, arguments.patience_s(timeout), is_exact=version is not None)
 
     def wait(self, min_version: int, *, timeout: float | None = None) -> int:
         """Returns once `swap` has `min_version` or a newer one to serve, and changes no weights.
 
-        Any one rank may call it, from any thread. With mode="inplace" it returns once the trainer offers the version.
+        Any one rank may call it, from any thread. With mode="inplace" it returns once the version is on offer.
         """
         station, rank = self._station, self._rank
         min_version, timeout = arguments.integer("min_version", min_version), arguments.patience_s(timeout)
@@ -138,7 +173,7 @@ class Receiver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _meet(self, min_version: int | None, timeout: float | None) -> int:
+    def _meet(self, min_version: int | None, timeout: float | None, *, is_exact: bool) -> int:
         station, rank = self._station, self._rank
         station.check_open()
         if self.mode == "inplace" and min_version is not None:
@@ -149,18 +184,19 @@ class Receiver:
             with station.lock:
                 station.read_clock()
                 self._guard.was_interrupted = False
-                if not (is_meeting := rank.enter(min_version, timeout)):
+                if not (is_meeting := rank.enter(min_version, timeout, is_exact=is_exact)):
                     return served.version
                 self._landing.await_kernels(self._buffers.users())
             with metrics.pause(channel, "wait"), station:
                 verdict = station.until(rank.verdict, timeout)
             if verdict != served and not (error := self._follow_weights()):
+                swap = partial(self._landing.swap, verdict.meeting, self._watch if self.lends_weights else None)
                 try:
                     with metrics.pause(channel, "apply"):
-                        self._landing.swap(verdict.version)
+                        swap()
                     served = verdict
                 except KeyboardInterrupt:  # The weights and their number must not part.
-                    self._landing.swap(verdict.version)
+                    swap()
                     served = verdict
                     raise
         finally:
@@ -195,6 +231,7 @@ class Receiver:
         if not self._is_stale and not self._watch.changed():
             return None
         error = None
+        self._landing.holdings.lose_weights()
         try:
             shards = self._shards()
             if not Layout.mirrored(shards).manifest.same_boxes(self._buffers.manifest):
@@ -233,7 +270,7 @@ def _name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
 
 def _keep_up(station: Station, listing: Listing, lead: ReplicaLead, monitor: Monitor) -> None:
     """Stays on the roster, and reminds a restarted store of the newest epoch and version."""
-    if lead.failure:
+    if lead.failure or monitor.renew():
         return
     roster = listing.keep_up(station.directory, lambda each: each.knowing(lead.epoch, lead.highest))
     if roster and roster.entry(listing.replica) != listing.entry:
@@ -244,11 +281,18 @@ def _keep_up(station: Station, listing: Listing, lead: ReplicaLead, monitor: Mon
 
 
 def _close(
-    station: Station, rank: ReplicaRank, landing: Landing, listing: Listing | None, monitor: Monitor | None
+    station: Station,
+    rank: ReplicaRank,
+    landing: Landing,
+    listing: Listing | None,
+    monitor: Monitor | None,
+    finder: Finder | None,
 ) -> None:
     if monitor:
         monitor.close()
     with station:
         rank.failure = Failure("ChannelClosed", "its Receiver has been closed")
     station.close(partial(listing.withdraw, station.directory) if listing else None)
+    if finder:
+        finder.close()
     landing.close()

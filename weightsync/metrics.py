@@ -25,6 +25,9 @@ SWAP_FAILURES = Counter("weightsync_swap_failures", "Swaps that raised", ["chann
 CACHE_BYTES = Counter("weightsync_cache_bytes", "Read from an archive: from the cache, or past it", ["result"])
 CACHE_EVICTED_BYTES = Counter("weightsync_cache_evicted_bytes", "Removed from the cache to make room")
 CACHE_DAMAGED_PIECES = Counter("weightsync_cache_damaged_pieces", "Cached pieces that did not have their digest")
+LOADS = Counter("weightsync_loads", "How each tier did for a replica's loads", ["channel", "tier", "result"])
+LOAD_SECONDS = Histogram("weightsync_load_seconds", "Loads that succeeded", ["channel", "tier"], buckets=_BUCKETS_S)
+LOADED_BYTES = Counter("weightsync_loaded_bytes", "What this rank got in them", ["channel", "tier"])
 
 _NO_SPAN = nullcontext()
 

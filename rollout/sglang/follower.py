@@ -14,6 +14,7 @@ from http.client import HTTPException
 from importlib import import_module
 from typing import Any, Literal, Self
 
+from weightsync.archive.settings import Archive, ArchiveLike
 from weightsync.channel import arguments
 from weightsync.channel.directory import Directory
 from weightsync.channel.store import open_store
@@ -59,6 +60,7 @@ class Follower:
         keep_cache: bool = False,
         api_key: str | None = None,
         timeout: float = 60.0,
+        archive: ArchiveLike | None = None,
     ) -> None:
         if requests not in ("continue", "abort"):
             raise ValueError(f'requests must be "continue" or "abort", not {requests!r}')
@@ -81,7 +83,8 @@ class Follower:
         self.step: int | None = None
         """The trainer's `step` for that version."""
         names = {"channel": channel, "replica": self.replica, "checkpoint": checkpoint and os.fspath(checkpoint)}
-        link = {"store": store, "transport": transport, "timeout": self._timeout}
+        url = None if archive is None else Archive.of(archive).url
+        link = {"store": store, "transport": transport, "timeout": self._timeout, "archive": url}
         self._visit({"join": names | link | {"mode": mode, "frozen": as_globs(frozen), "padded": as_globs(padded)}})
 
     def wait(self, min_version: int, *, timeout: float | None = None) -> int:

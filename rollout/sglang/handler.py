@@ -69,6 +69,7 @@ class _Rank:
         checkpoint = options.pop("checkpoint") or runner.model_config.model_path
         self._directory = Directory(open_store(options["store"], options["timeout"]), options["channel"])
         self._receiver = TracedReceiver(runner.model, checkpoint, rank=rank, world_size=world_size, **options)
+        self._receiver.lends_weights = False  # SGLang repacks them after each update.
         self._key = key(self._receiver.replica) if rank == 0 else None
         self._notice, self._lock, self._closed = Notice(), threading.Lock(), threading.Event()
         try:

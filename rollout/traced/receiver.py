@@ -68,6 +68,7 @@ class TracedReceiver(Receiver):
         self._model, self._after_load = model, after_load
         self._layers = state.with_ancestors(model, {slot.module for slot in slots if slot.path in check.written})
         self._begun = self._finished = 0
+        self.lends_weights = after_load is None
         self._loading = Turn("swap")
 
         # Scales are paired with values in the order of their boxes.
@@ -80,17 +81,17 @@ class TracedReceiver(Receiver):
         nbytes = sum(tensor.nbytes for tensor in self._staged.values())
         logger.info("%d boxes are written directly, and %d bytes go through load_weights", len(recipe.direct), nbytes)
 
-    def swap(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
+    def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
         """As `Receiver.swap`. If the engine's code fails in it, it raises until a newer version has been loaded."""
         with self._loading:
             try:
-                version = super().swap(min_version, timeout=timeout)
+                version = super().swap(min_version, version=version, timeout=timeout)
             finally:  # Ctrl-C may come just as the bytes have changed.
-                if self.version != self._begun:
-                    self._begun = self.version
+                if self._rank.served.meeting != self._begun:
+                    self._begun = self._rank.served.meeting
                     self._finish()
                     self._finished = self._begun
-            if version != self._finished:
+            if self._begun != self._finished:
                 raise WeightSyncError(
                     f"loading version {version} broke off, so the model is unusable; call swap({version + 1})"
                 )

@@ -212,6 +212,8 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
 class _Receiver(Receiver):
     """Begins vLLM's reload only when it is about to write, so that a swap which fails sooner spoils nothing."""
 
+    lends_weights = False  # vLLM repacks them, and unmaps them to sleep.
+
     def __init__(self, reload: Reload, join: Join, rank: int, world_size: int) -> None:
         self._reload, self._watched = reload, reload.shards
         super().__init__(
@@ -224,6 +226,7 @@ class _Receiver(Receiver):
             transport=tuple(join.transport) if isinstance(join.transport, list) else join.transport,
             mode=join.mode,
             timeout=join.timeout,
+            archive=join.archive,
         )
 
     def peek(self, min_version: int, waited_s: float, timeout_s: float | None) -> int:

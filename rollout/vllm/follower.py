@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 
 import torch
 
+from weightsync.archive.settings import Archive, ArchiveLike
 from weightsync.channel import arguments
 from weightsync.channel.directory import Directory
 from weightsync.channel.store import StoreDown, StoreLike, open_store
@@ -58,6 +59,7 @@ class Follower:
         requests: Requests = "continue",
         keep_cache: bool = False,
         timeout: float = 60.0,
+        archive: ArchiveLike | None = None,
     ) -> None:
         if requests not in _PAUSE_MODES:
             raise ValueError(f'requests must be "continue", "finish" or "abort", not {requests!r}')
@@ -84,6 +86,7 @@ class Follower:
             list(as_globs(frozen)),
             timeout,
             self._control.world_size(),
+            None if archive is None else Archive.of(archive).url,
         )
         self._notice, self._calls = Notice(), 0
         self._lock = threading.RLock()

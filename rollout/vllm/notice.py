@@ -28,6 +28,7 @@ class Join:
     frozen: Sequence[str] = ()
     timeout: float = 60.0
     world_size: int | None = None  # The workers of a dense model do not know of their data-parallel siblings.
+    archive: str | None = None
 
     call: int = field(default=0, compare=False)
     min_version: int | None = field(default=None, compare=False)

@@ -43,6 +43,7 @@ class Member(BaseModel):
     gbps: dict[str, dict[str, float]] = {}
     """The speed of each of its NICs, by transport and name. 0 is unknown."""
     can_relay: bool = False
+    follows: bool = True
 
 
 class Group(BaseModel):
@@ -98,8 +99,18 @@ class Directory:
     def set(self, key: str, value: BaseModel) -> None:
         self.store.set(self._prefix + key, value.model_dump_json().encode())
 
+    def replace(self, key: str, old: BaseModel, new: BaseModel) -> bool:
+        """Sets the key only if it holds `old`, and says whether it did."""
+        expected, value = old.model_dump_json().encode(), new.model_dump_json().encode()
+        return self.store.compare_set(self._prefix + key, expected, value) == value != expected
+
     def delete(self, key: str) -> None:
         self.store.delete(self._prefix + key)
+
+    @property
+    def last_roster(self) -> Roster:
+        """As it was last read, for any thread."""
+        return self._roster
 
     def roster(self) -> Roster:
         data = self.store.get(self._prefix + "roster")

@@ -187,7 +187,8 @@ class Rendezvous:
             previous = roster.entry(self._replica)
             if self._replica is not None and not previous and len(roster.replicas) >= MAX_REPLICAS:
                 raise WeightSyncError(f"{self._who}: a channel has at most {MAX_REPLICAS} replicas; use another")
-            return roster.listing(self._replica, Entry(epoch=roster.mint(time.time()), lead=lead))
+            follows = group.members[0].follows
+            return roster.listing(self._replica, Entry(epoch=roster.mint(time.time()), lead=lead, follows=follows))
 
         entry = directory.update(enter).entry(self._replica)
         assert entry

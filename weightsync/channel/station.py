@@ -76,13 +76,23 @@ class Station:
         self._ticker = threading.Thread(target=self._tick, name="weightsync-clock", daemon=True)
         self._ticker.start()
 
-    def meet(self, manifest: Manifest, rank: int, world_size: int, terms: str, *, can_relay: bool = False) -> Listing:
+    def meet(
+        self,
+        manifest: Manifest,
+        rank: int,
+        world_size: int,
+        terms: str,
+        *,
+        can_relay: bool = False,
+        follows: bool = True,
+    ) -> Listing:
         rails = self.engine.rails
         gbps = {
             name: {nic.name: nic.gbit_per_s for nic in rails if nic.transport == name}
             for name in self.engine.transports
         }
-        me = Member(mailbox=self.engine.mailbox, manifest=manifest.digest, terms=terms, gbps=gbps, can_relay=can_relay)
+        mailbox, digest = self.engine.mailbox, manifest.digest
+        me = Member(mailbox=mailbox, manifest=digest, terms=terms, gbps=gbps, can_relay=can_relay, follows=follows)
 
         def check(siblings: Sequence[Peer]) -> None:
             for peer in siblings:

@@ -35,10 +35,14 @@ class Store(Protocol):
         """As `torch.distributed.Store` does: a missing key counts as empty, and otherwise answers `expected`."""
 
 
+def has_ray() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
+
+
 def open_store(store: StoreLike, timeout_s: float) -> Store:
     if store is None:
-        ray = sys.modules.get("ray")
-        if not ray or not ray.is_initialized():
+        if not has_ray():
             raise WeightSyncError(
                 "store=None means Ray, which is not initialised in this process; call ray.init() first, "
                 'or pass store="host:port" of a `weightsync serve`, or a torch.distributed.Store'

@@ -18,7 +18,7 @@ def status(
     namespace: NamespaceOption = None,
     json: JsonFlag = False,
 ) -> None:
-    """Show a live channel: its trainers and replicas, their versions, and their last errors."""
+    """Show a live channel: its trainers and replicas, their versions, their loads, and their last errors."""
     with live_store(store, namespace) as found:
         from weightsync.channel.status import live_status
 
@@ -49,12 +49,30 @@ def _show(report: "ChannelStatus") -> None:
             table.add_column(title, overflow="fold")
         for name, each in report.replicas.items():
             cells = (each.ranks or "-", each.holds, each.serves, each.lag, each.transport or "-")
-            table.add_row(name, _state(each), each.host, *map(str, cells))
+            state = _state(each) if each.follows else f"{_state(each)}, pinned"
+            table.add_row(name, state, each.host, *map(str, cells))
         out.print("", table)
+    if lines := _loads(report):
+        out.print("\n" + "\n".join(lines))
     for who, group in groups.items():
         if error := group.last_error:
             when = f", at version {error.version}" if error.version else ""
             out.print(f"\nLast error of {who}{when}: {error.text}")
+
+
+def _loads(report: "ChannelStatus") -> list[str]:
+    lines = []
+    for name, replica in report.replicas.items():
+        if loads := [f"version {each.version} from {each.tier} in {each.seconds:.2f} s" for each in replica.loads]:
+            lines.append(f"Replica {name!r} loaded {', '.join(loads)}")
+    rates = [
+        f"{tier} {score.hits} of {score.hits + score.misses}"
+        + ("" if score.hit_rate is None else f" ({score.hit_rate:.0%})")
+        + (f" and {count(score.failures, 'failure')}" if score.failures else "")
+        for tier, score in report.tiers.items()
+        if score.hits or score.misses or score.failures
+    ]
+    return [*lines, f"Hits: {', '.join(rates)}"] if rates else lines
 
 
 def _state(group: "GroupStatus") -> str:

@@ -29,6 +29,8 @@ Attempt = Annotated[int, Field(ge=0, le=MAX_ATTEMPT)]
 Step = Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)] | None
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["PlanError", "TransportError", "SyncTimeout", "ChannelClosed", "Superseded"]
+Tier = Literal["disk", "peers", "storage"]
+"""Where a load comes from, fastest first."""
 
 
 def immediate(version: int) -> int:
@@ -37,6 +39,10 @@ def immediate(version: int) -> int:
     The top bit is left to the pieces of streams.
     """
     return version % (1 << 31)
+
+
+def meets(version: int, wants: int, is_exact: bool) -> bool:
+    return version == wants if is_exact else version >= wants
 
 
 def clip(text: str, nbytes: int = MAX_TEXT_BYTES) -> str:
@@ -72,7 +78,7 @@ class Failure:
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    """A version, and how many trainer ranks will write to each rank of one replica."""
+    """A version, and how many ranks of trainers or peers will write to each rank of one replica."""
 
     version: Count
     step: Step
@@ -81,6 +87,17 @@ class Offer:
     """How many trainer ranks send digests, which what landed must match. 0 unless the sender verifies."""
     attempt: Attempt = 0
     """A later one for the same version starts it afresh."""
+    number: Count = 0
+    """A replica's lead counts the offers that it takes. Versions cannot order them, since loads may go back."""
+    epoch: Count = 0
+    """Of the trainers that made the version. The replica's lead fills it in."""
+    tier: Tier | None = None
+    """Set for a load (loads.py)."""
+
+    @property
+    def is_archived(self) -> bool:
+        """Whether each rank fills its spare itself, so that nobody else is told where that is."""
+        return self.tier in ("disk", "storage")
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +175,8 @@ class Request:
     """A version that was taken back before any rank was told to write it."""
     failure: Failure | None = None
     """Why this group will never feed the replica."""
+    missed: Count = 0
+    """The newest version that was delivered, if the replica did not get it."""
     kind: Literal["request"] = "request"
 
 
@@ -191,6 +210,7 @@ class Swap:
     version: Count = 0
     step: Step = None
     meeting: Count = 0
+    epoch: Count = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +228,10 @@ class Order:
     """The weights are written in place, and may hold part of a version."""
     failure: Failure | None = None
     """Why no new version can be expected."""
+    coming: Offer | None = None
+    """A load that has been found, and has yet to begin."""
+    lack: str = ""
+    """What each tier lacked when the lead last looked for a load."""
     kind: Literal["order"] = "order"
 
 
@@ -216,12 +240,13 @@ class Status:
     """A replica's rank to its lead."""
 
     opened: Count = 0
+    """An offer's number."""
     target: Descriptor | None = None
     """Where the opened version may be written."""
     landed_after: Count | None = None
     """How many meetings this rank had left when its count was full."""
     refusal: tuple[Count, str] = (0, "")
-    """The last version that landed wrong, and how."""
+    """The number of the last offer that landed wrong, and how."""
     hold_s: Seconds = 0
     """How long to keep the opened version for the next `swap()`, once it is whole."""
     meeting: Count = 0
@@ -230,10 +255,14 @@ class Status:
     expired: bool = False
     failure: Failure | None = None
     """Why this rank can take no part."""
-    attempt: Attempt = 0
-    """The one that is opened."""
     is_misfit: bool = False
     moved: Annotated[int, Field(ge=0, lt=1 << 48)] = 0
+    is_exact: bool = False
+    """Whether the meeting wants just that version."""
+    awaited: Count = 0
+    """If the replica does not follow: the version that a `wait()` is for."""
+    prefetched: Count = 0
+    """The last coming version that this rank has had its chance to download."""
     kind: Literal["status"] = "status"
 
 

@@ -16,6 +16,8 @@ class Entry(BaseModel):
 
     epoch: Count
     lead: Peer
+    follows: bool = True
+    """False for a replica that trainers neither count nor feed."""
 
 
 class Roster(BaseModel):
@@ -29,6 +31,10 @@ class Roster(BaseModel):
     """The highest epoch and version that anybody has told the store of."""
     trainer: Entry | None = None
     replicas: dict[str, Entry] = {}
+
+    @property
+    def followers(self) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.replicas.items() if entry.follows}
 
     def entry(self, replica: str | None) -> Entry | None:
         """A replica's entry, or with None the trainers'."""

@@ -65,6 +65,7 @@ class TrainerLead:
         self._replicas: dict[int, Replica] = {}
         self._round: _Round | None = None
         self._outcome = Outcome()
+        self._delivered = 0
         self._reserving_since: float | None = None
         self._store_hangs = False
 
@@ -85,7 +86,7 @@ class TrainerLead:
         self._see(roster.trainer.epoch if roster.trainer else 0, roster.version)
         self._store_hangs = False
         by_name = {replica.name: replica for replica in self._replicas.values()}
-        for name, entry in roster.replicas.items():
+        for name, entry in roster.followers.items():
             known = by_name.pop(name, None)
             if not known or entry.epoch > known.entry.epoch:
                 if known:
@@ -149,7 +150,8 @@ class TrainerLead:
 
     def _request(self, replica: Replica, delivery: Delivery | None) -> Request:
         offer = delivery.offer if delivery and delivery.is_open else None
-        return Request(self._epoch, self._node.me, offer, replica.unused, replica.fault or self.failure)
+        missed = self._delivered if not offer and replica.holds < self._delivered else 0
+        return Request(self._epoch, self._node.me, offer, replica.unused, replica.fault or self.failure, missed)
 
     def _failure_of_ranks(self, number: int) -> Failure | None:
         for rank, (key, progress) in enumerate(self._progress.items()):
@@ -330,6 +332,7 @@ class TrainerLead:
         self._withdraw(this)
         deliveries = sorted(this.deliveries.values(), key=lambda each: each.replica.name)
         delivered = tuple((each.replica.name, each.replica.key) for each in deliveries if each.delivered)
+        self._delivered = this.version if delivered else self._delivered
         failures = {each.replica: each.failure for each in deliveries if each.failure}
         for replica in failures:
             replica.reported = True

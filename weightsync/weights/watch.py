@@ -5,7 +5,7 @@ Whatever runs per tensor in `Watch.changed` is `map` over a C function: a Python
 
 import weakref
 from collections.abc import Iterator, Mapping
-from itertools import repeat
+from itertools import filterfalse, repeat
 from operator import attrgetter, eq, getitem
 from typing import Any
 
@@ -63,6 +63,17 @@ class Watch:
             return structure != self._structure or not all(map(eq, self._read(tensors), self._layouts))
         except (KeyError, TypeError, AttributeError, RuntimeError):
             return True  # Something is missing, or no plain tensor. `shards()` will say what.
+
+    def peek(self) -> list[Shard]:
+        """The current shards, for any thread: `changed` goes on comparing with the last `shards()`."""
+        return shards(self._weights)
+
+    def edits(self) -> int | None:
+        """Grows with each operation in place that torch counts: not through `.data`, nor on inference tensors."""
+        try:
+            return sum(map(attrgetter("_version"), filterfalse(Tensor.is_inference, self._look()[1])))
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            return None
 
     def refresh(self) -> None:
         """Computes the merged weights into the last `shards()`, on the current stream. Every rank must call it."""
