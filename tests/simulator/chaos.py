@@ -7,6 +7,7 @@ from tests.simulator.world import World
 TIMEOUT_S = 4.0
 # A replica that stalled rests for up to eight timeouts.
 RECOVERY_S = 20 * TIMEOUT_S
+PINNED = "pinned"
 
 
 def simulate(seed, trace=None):
@@ -16,6 +17,7 @@ def simulate(seed, trace=None):
         chaos.rage()
         chaos.heal()
         chaos.require_recovery()
+        chaos.require_a_start()
     finally:
         chaos.clock.trace = None  # Threads that were in a call still leave it, whenever they are collected.
     return chaos.world
@@ -30,6 +32,8 @@ class Chaos:
         self._remedies = []
         for name in self._names:
             self._start_replica(name)
+        if self.clock.chance(0.3):
+            self._start_replica(PINNED)
         self._start_trainers()
 
     def rage(self):
@@ -78,14 +82,31 @@ class Chaos:
         versions = {replica: [rank.version for rank in replica.ranks] for replica in replicas}
         require(False, "recovery", f"they serve {versions}, and the last sync was {group.syncs[-1:]}")
 
+    def require_a_start(self):
+        """With no further sync, a new replica gets the last version, and so does one that is pinned to it."""
+        world, group = self.world, [each for each in self.world.groups if each.entry][-1]
+        newest = group.syncs[-1].outcome.version
+        if self.clock.chance(0.5):
+            self._maybe_kill(group)
+        starters = [self._start_replica("new"), *(each for each in self._current() if not each.follows)]
+        starters = [each if each.is_whole else self._start_replica(each.name) for each in starters]
+        for replica in starters:
+            replica.is_whimsical, replica.pin = False, newest
+        has_started = world.run(RECOVERY_S, until=lambda: all(each.serves(newest) for each in starters))
+        versions = {replica: [rank.version for rank in replica.ranks] for replica in starters}
+        require(has_started, "start", f"they serve {versions}, and their peers version {newest}")
+
+    def _current(self):
+        return {replica.name: replica for replica in self.world.replicas if replica.entry}.values()
+
     def _supervise(self):
         """Starts again what has died, and nothing else: the rest must come back by itself."""
         world = self.world
         group = [each for each in world.groups if each.entry][-1]
         if not group.is_whole:
             group = self._start_trainers()
-        replicas = {replica.name: replica for replica in world.replicas if replica.entry}
-        replicas = [each if each.is_whole else self._start_replica(name) for name, each in replicas.items()]
+        replicas = [each for each in self._current() if each.follows]
+        replicas = [each if each.is_whole else self._start_replica(each.name) for each in replicas]
         for replica in replicas:
             replica.is_whimsical = False
             if replica.inplace:  # It gets only the versions that it is waiting for.
@@ -117,6 +138,8 @@ class Chaos:
             timeout_s=self.random.choice([TIMEOUT_S, TIMEOUT_S, 1.5 * TIMEOUT_S]),
             pause_s=self.random.choice([0.03, 0.2, 0.7]),
             whimsical=self.clock.chance(0.7),
+            archive=self.clock.chance(0.3),
+            follow=name != PINNED,
         )
 
     # ---- Faults ----
@@ -192,6 +215,25 @@ class Chaos:
         self.clock.log("store", "loses its data" if loses_data else "stops")
         self._for_a_while("the store is back", self.world.store.stop(loses_data=loses_data))
 
+    def stop_archive(self):
+        def start():
+            self.world.archive.outages -= 1
+
+        self.clock.log("archive", "stops")
+        self.world.archive.outages += 1
+        self._for_a_while("the archive is back", start)
+
+    def corrupt_archive(self):
+        archive = self.world.archive
+        for label in list(archive.contents)[-2:]:
+            self.clock.log("archive", f"has {label} wrong")
+            archive.corrupt |= {(label, rank) for rank in [None, *self._living()] if self.clock.chance(0.5)}
+
+    def join_during_a_sync(self):
+        """What it loads is about to be overwritten."""
+        self.world.run(1, until=lambda: any(rank.source for rank in self.world.groups[-1].ranks))
+        self.restart_replica()
+
     def _await_a_write(self):
         self.world.run(1.5, until=lambda: any(rank.writer.is_writing for rank in self.world.groups[-1].ranks))
 
@@ -251,4 +293,7 @@ FAULTS = (
     Chaos.replace_frozen_trainers,
     Chaos.restart_replica,
     Chaos.stop_store,
+    Chaos.stop_archive,
+    Chaos.corrupt_archive,
+    Chaos.join_during_a_sync,
 )

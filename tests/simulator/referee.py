@@ -34,11 +34,13 @@ class Referee:
         is_whole = weights == weights[:1] * CELLS and self._versions.get(weights[0]) == version
         require(is_whole, "atomic", f"{rank} serves version {version}, but holds {weights}")
 
-    def swapped(self, rank, meeting, before, wants):
+    def swapped(self, rank, meeting, before, call):
         """`swap()` has returned."""
         version, content = rank.version, rank.memory.weights[0]
         self.serving(rank)
-        require(version >= max(before, wants), "rising", f"{rank} had {before}, wanted {wants} and got {version}")
+        wants = call.min_version or 0
+        is_met = version == wants if call.is_exact else version >= max(before, wants)
+        require(is_met, "rising", f"{rank} had {before}, wanted {wants} and got {version}")
         require((rank.machine.served.step or 0) == content.round, "step", f"{rank} has the wrong step for {content}")
         agreed = self._meetings.setdefault((rank.replica, meeting), content)
         require(agreed == content, "meeting", f"in meeting {meeting}, {rank} got {content} and a sibling {agreed}")
@@ -67,7 +69,9 @@ class Referee:
         is_enough = len(outcome.delivered) >= rank.group.min_replicas
         require(is_enough or outcome.failure, "delivered", f"{rank} returned with too few replicas: {outcome}")
         for _, key in outcome.delivered:
-            for each in self._world.network.processes[key].replica.ranks:
+            replica = self._world.network.processes[key].replica
+            require(replica.follows, "pinned", f"{rank} counts {replica}, which does not follow")
+            for each in replica.ranks:
                 has_held = (outcome.version, *[content] * CELLS) in each.memory.held
                 require(has_held, "delivered", f"{rank} reports version {outcome.version}, which {each} never held")
 

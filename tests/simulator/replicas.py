@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from tests.simulator.loads import Finder
 from tests.simulator.memory import Memory
 from tests.simulator.process import Interrupted, Process
 from tests.simulator.referee import require
@@ -20,6 +21,7 @@ class Call:
     at: float
     min_version: int | None
     timeout_s: float | None
+    is_exact: bool = False
 
 
 @dataclass(eq=False)
@@ -43,16 +45,21 @@ class Replica:
         timeout_s=4.0,
         pause_s=0.3,
         whimsical=False,
+        archive=False,
+        follow=True,
     ):
         self.name, self.mode, self.inplace, self.pause_s = name, mode, mode == "inplace", pause_s
         self.is_mapped, self.is_striped = shm and not self.inplace, striped
         self.can_relay, self.layout, self.host = not (shm or self.inplace), f"{size} {striped}", host or name
         self.is_whimsical = whimsical
         """Whether its caller varies its arguments, and also calls `wait()`."""
-        self._clock, self._calls = world.clock, []
+        self.has_archive, self.follows = archive, follow
+        self.pin = None
+        """If it does not follow: the version that its caller asks for. Otherwise that is any recent one."""
+        self._world, self._clock, self._calls = world, world.clock, []
         self._life = f"{name}.{len(world.replicas)}"
         self.ranks = [Rollout(world, self, rank, timeout_s) for rank in range(size)]
-        self.entry = world.store.enter(name, self.ranks[0].node.me)
+        self.entry = world.store.enter(name, self.ranks[0].node.me, follows=follow)
         for rank in self.ranks:
             rank.start() if self.entry else rank.kill()
 
@@ -74,7 +81,10 @@ class Replica:
             if self.is_whimsical:
                 min_version = choice([min_version] * 4 + [None, served, served + 1, served + 2])
                 timeout_s = choice([None, 0, self._clock.spread(1e-3, 3), self._clock.spread(0.3, 3)])
-            self._calls.append(Call(at, min_version, timeout_s))
+            is_exact = not self.follows and bool(self.pin or not self.is_whimsical or self._clock.chance(0.7))
+            if is_exact:
+                min_version = self.pin or max(self._world.store.roster.version - choice([0, 0, 1, 1, 2, 5]), 1)
+            self._calls.append(Call(at, min_version, timeout_s, is_exact))
         return self._calls[meeting - 1]
 
 
@@ -84,18 +94,20 @@ class Rollout(Process):
         self.replica, self.rank = replica, rank
         self.memory = Memory(self, replica.mode)
         self.version = 0
-        self.lead = None
+        self.lead = self.finder = None
         self._is_serving = True
         self._deadlines = []
         self._distractions = 0
 
     def start(self):
         replica = self.replica
-        self.machine = ReplicaRank(self.node, replica.entry.lead, self.rank, self.memory, inplace=replica.inplace)
+        terms = {"inplace": replica.inplace, "follow": replica.follows}
+        self.machine = ReplicaRank(self.node, replica.entry.lead, self.rank, self.memory, **terms)
         self.node.machines = [self.machine]
         if self.rank == 0:
             peers = [rank.node.me for rank in replica.ranks]
-            self.lead = ReplicaLead(self.node, peers, "policy", inplace=replica.inplace)
+            self.finder = Finder(self)
+            self.lead = ReplicaLead(self.node, peers, "policy", self.finder, **terms)
             self.node.machines += [self.lead, _Witness(self)]
             self.keep_up(self._keep_up)
         self.spawn(self._serve())
@@ -123,12 +135,15 @@ class Rollout(Process):
             self.world.referee.serving(self)
 
     def check_deadlines(self):
-        """Without a timeout, a call may wait for as long as a trainer lives. Agreeing to give up takes time too."""
+        """Without a timeout, a call may wait for as long as a trainer lives, and then try the other tiers.
+
+        Agreeing to give up takes time too.
+        """
         now, has_trainer = self.node.now, any(group.ranks[0].is_alive for group in self.world.groups)
         for each in self._deadlines:
             if each.timeout_s is None and has_trainer:
                 each.since = now
-            allowed_s = (self.node.timeout_s if each.timeout_s is None else each.timeout_s) + self.node.timeout_s
+            allowed_s = (2 * self.node.timeout_s if each.timeout_s is None else each.timeout_s) + self.node.timeout_s
             require(now - each.since <= allowed_s + 2 * self.node.beat_s, "deadline", f"{self} hangs in {each.what}")
 
     # ---- The callers ----
@@ -146,11 +161,11 @@ class Rollout(Process):
                 self.log(f"swap() ends with {failure or self.version}")
                 if not failure:
                     self._is_serving = True
-                    self.world.referee.swapped(self, meeting, before, call.min_version or 0)
+                    self.world.referee.swapped(self, meeting, before, call)
 
     def _swap(self, call):
         machine = self.machine
-        if not machine.enter(call.min_version, call.timeout_s):
+        if not machine.enter(call.min_version, call.timeout_s, is_exact=call.is_exact):
             return None
         served = machine.served
         try:
@@ -214,7 +229,7 @@ class _Witness:
                 self._offerers[version] = max(message.epoch, self._offerers.get(version, 0))
 
     def advance(self):
-        if self._rank.lead.highest != self._highest:
-            self._highest = self._rank.lead.highest
+        if self._rank.lead._taken != self._highest:
+            self._highest = self._rank.lead._taken
             self._referee.offered(self._rank.replica, self._offerers[self._highest])
         return ()

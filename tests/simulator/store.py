@@ -26,11 +26,11 @@ class Store:
 
         return start
 
-    def enter(self, replica, lead):
+    def enter(self, replica, lead, *, follows=True):
         """Lists a new group, as its constructors do. None if they could not return."""
         if self._outages:
             return None
-        entry = Entry(epoch=self.roster.mint(self._clock.now + 1), lead=lead)
+        entry = Entry(epoch=self.roster.mint(self._clock.now + 1), lead=lead, follows=follows)
         self.roster = self.roster.listing(replica, entry)
         self._groups.add(lead.key)
         return entry

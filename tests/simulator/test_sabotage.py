@@ -38,7 +38,7 @@ def swap_in_a_meeting_that_a_rank_has_left(self, statuses):
 
 
 def take_any_attempt_for_this_one(status, offer):
-    return status.opened == offer.version
+    return status.opened and abs(status.opened - offer.number) <= offer.attempt
 
 
 def start_a_write_as_often_as_it_is_heard(self, order):

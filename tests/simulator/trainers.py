@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from tests.simulator.cells import Content, cells_of
+from tests.simulator.loads import Label
 from tests.simulator.process import Interrupted, Process
 from tests.simulator.referee import require
 from tests.simulator.writer import Writer
@@ -122,7 +123,13 @@ class Trainer(Process):
         self.log(f"sync() ends with {outcome}")
         self.world.referee.synced(self, content, outcome)
         self.syncs.append(Sync(outcome, self.clock.now - self.group.called_at))
+        if self.lead and not outcome.failure:
+            self._archive(Label(self.group.entry.epoch, outcome.version, self.round), content)
         return outcome
+
+    def _archive(self, label, content):
+        self.world.referee.publish(label.version, content)
+        self.clock.after(self.clock.spread(1e-2, 1), self.run, self.world.archive.contents.setdefault, label, content)
 
     def check_deadlines(self):
         """A sync may wait without end only for a live sibling, or for a live replica that is written in place."""

@@ -1,6 +1,7 @@
 """Everything in one simulated run."""
 
 from tests.simulator.clock import Clock
+from tests.simulator.loads import Archive
 from tests.simulator.network import Network
 from tests.simulator.referee import Referee
 from tests.simulator.replicas import Replica
@@ -13,6 +14,7 @@ class World:
         self.clock = Clock(seed, trace)
         self.network = Network(self.clock)
         self.store = Store(self)
+        self.archive = Archive()
         self.referee = Referee(self)
         self.regions = {}
         self.groups = []

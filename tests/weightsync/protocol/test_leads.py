@@ -21,7 +21,7 @@ def trainer_lead():
 
 def replica_lead():
     bench = Bench(1)
-    return bench, bench.add(ReplicaLead(bench.node, [peer(1)], "policy", inplace=False))
+    return bench, bench.add(ReplicaLead(bench.node, [peer(1)], "policy", Mock(), inplace=False))
 
 
 def test_a_round_that_follows_an_interrupted_one_reserves_its_own_version():

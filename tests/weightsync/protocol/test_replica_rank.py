@@ -3,7 +3,7 @@ from weightsync.protocol.messages import Failure, Offer, Order, Status, Swap
 from weightsync.protocol.replica_rank import ReplicaRank
 
 LEAD = 1
-OFFER = Offer(1, None, (1, 1))
+OFFER = Offer(1, None, (1, 1), number=1)
 
 
 class Rank(Bench):
@@ -24,7 +24,7 @@ def test_a_count_that_fills_between_verdict_and_leaving_is_too_late_for_that_mee
     rank.hear(LEAD, Order(OFFER))
     rank.land()
     assert rank.machine.enter(None, None)
-    rank.hear(LEAD, Order(Offer(2, None, (1, 1))))
+    rank.hear(LEAD, Order(Offer(2, None, (1, 1), number=2)))
     assert rank.machine.verdict() == Swap()
 
     rank.land()
@@ -91,7 +91,7 @@ def test_a_failure_that_may_pass_fences_the_open_buffer():
 
 def test_an_offer_without_a_count_for_this_rank_is_ignored():
     rank = Rank()
-    rank.hear(LEAD, Order(Offer(1, None, (1,))))
+    rank.hear(LEAD, Order(Offer(1, None, (1,), number=1)))
     assert rank.last_said(Status).opened == 0
 
 
