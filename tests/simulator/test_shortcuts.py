@@ -53,7 +53,7 @@ class Job:
         return {key: cells / COPY for key, cells in self.trainers.traffic[self._version()].items()}
 
     def hold_next(self, names):
-        return all(self.replicas[name].ranks[0].lead.held > self.trainers.rounds - 1 for name in names)
+        return all(self.replicas[name].ranks[0].lead.held.version > self.trainers.rounds - 1 for name in names)
 
     def cut(self, sources, targets):
         return self.world.network.cut(sources, targets, data_only=True)

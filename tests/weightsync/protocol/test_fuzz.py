@@ -44,11 +44,12 @@ def any_message(generator, peers):
     failure = Failure(choice(messages.Kind.__args__), text)
     maybe_failure, flag = choice([None, None, failure]), choice([False, True])
     attempt, counts = generator.randint(0, messages.MAX_ATTEMPT), some(lambda: generator.randrange(3))
-    offer = choice([None, Offer(count(), choice([None, -5]), counts, 0, attempt)])
+    load = count(), count(), choice([None, *messages.Tier.__args__])
+    offer = choice([None, Offer(count(), choice([None, -5]), counts, 0, attempt, *load)])
     targets, named = some(lambda: choice(peers)), some(lambda: ("a", key()))
     state = choice(["opening", "granted", "whole", "misfit", "dropped"])
     writes = some(key), some(lambda: (key(), failure)), maybe_failure, some(lambda: (key(), attempt)), some(key)
-    landing = attempt, flag, count() % (1 << 48)
+    landing = flag, count() % (1 << 48), choice([False, True]), count(), count()
     return choice(
         [
             messages.Progress(count(), flag, count(), *writes),
@@ -56,9 +57,9 @@ def any_message(generator, peers):
             messages.Write(
                 count(), count(), key(), targets, choice([None, 0.0, 1e300]), attempt, count(), some(key), flag
             ),
-            messages.Request(count(), choice(peers), offer, count(), maybe_failure),
+            messages.Request(count(), choice(peers), offer, count(), maybe_failure, count()),
             messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure, attempt, count()),
-            messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure),
+            messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure, offer, text),
             messages.Status(
                 count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag, None, *landing
             ),

@@ -33,6 +33,7 @@ DOORS = (
 DESCRIPTOR = Descriptor(host="", scope=f"{'f' * 12}/{'f' * 16}/{1 << 32}", doors=DOORS, key=KEY, nbytes=(1 << 62) - 1)
 DESCRIPTOR = DESCRIPTOR.model_copy(update={"host": "h" * (MAX_DESCRIPTOR_BYTES - len(DESCRIPTOR.model_dump_json()))})
 OFFER = messages.Offer(COUNT, STEP, (messages.MAX_TRAINER_RANKS,) * MAX_REPLICA_RANKS, messages.MAX_TRAINER_RANKS)
+OFFER = replace(OFFER, attempt=ATTEMPT, number=COUNT, epoch=COUNT, tier="storage")
 
 texts = pytest.mark.parametrize("character", ["x", '"', "\n", "\x01", "\U0001f600", "\ud800"], ids=ascii)
 
@@ -59,12 +60,12 @@ def test_the_start_of_a_stream_along_the_longest_chain_fits():
 @texts
 def test_messages_with_the_longest_failures_fit(character):
     failure = Failure("TransportError", character * 200_000)
-    swap = messages.Swap(COUNT, STEP, COUNT)
-    assert_fits(messages.Request(COUNT, DESCRIPTOR, OFFER, COUNT, failure))
+    swap = messages.Swap(COUNT, STEP, COUNT, COUNT)
+    assert_fits(messages.Request(COUNT, DESCRIPTOR, OFFER, COUNT, failure, COUNT))
     assert_fits(messages.Reply(COUNT, COUNT, COUNT, "dropped", (), COUNT, failure.text, failure))
-    assert_fits(messages.Order(OFFER, COUNT, COUNT, swap, False, failure))
+    assert_fits(messages.Order(OFFER, COUNT, COUNT, swap, False, failure, OFFER, failure.text))
     status = messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT, False, failure)
-    assert_fits(replace(status, attempt=ATTEMPT, moved=(1 << 48) - 1))
+    assert_fits(replace(status, moved=(1 << 48) - 1, awaited=COUNT, prefetched=COUNT))
 
 
 @texts
