@@ -272,8 +272,8 @@ class Chaos:
 
 
 def _has_settled(group, replicas):
-    newest = group.syncs[-1].outcome.version
-    return not group.ranks[0].source and all(replica.serves(newest) for replica in replicas)
+    newest, lead = group.syncs[-1].outcome.version, group.ranks[0]
+    return lead.round == group.rounds and not lead.source and all(replica.serves(newest) for replica in replicas)
 
 
 FAULTS = (
