@@ -217,15 +217,16 @@ def channel(request):
 
 def deliver(sender, *receivers, step=None):
     """Syncs while the receivers wait in `swap`, as "inplace" needs. Ends may be `Ranks`. Gives what `sync` gave."""
-    swaps = [in_background(each.swap, _version(each) + 1) for each in receivers]
+    sent = _first(sender)._station.directory.last_roster.version  # A late replica could get that from its peers.
+    swaps = [in_background(each.swap, max(_first(each).version, sent) + 1) for each in receivers]
     report = sender.sync(step)
     for swap in swaps:
         assert swap.result(PATIENCE_S) == (report[0] if isinstance(sender, Ranks) else report).version
     return report
 
 
-def _version(receiver):
-    return (receiver[0] if isinstance(receiver, Ranks) else receiver).version
+def _first(end):
+    return end[0] if isinstance(end, Ranks) else end
 
 
 def break_write(monkeypatch, number):

@@ -77,7 +77,7 @@ class Keeper:
     def _roster(self, known: Collection[int]) -> tuple[int, list[Group]]:
         """On the store's thread: how many replicas there are, and those that this rank has not been told of."""
         directory = self._station.directory
-        keys = [entry.lead.key for entry in directory.roster().replicas.values()]
+        keys = [entry.lead.key for entry in directory.roster().followers.values()]
         return len(keys), [directory.group(key) for key in keys if key not in known]
 
     def _cut(self, replicas: Collection[Replica], newcomers: Sequence[Group], placement: Placement) -> Keep | None:

@@ -40,7 +40,8 @@ class Finder:
     """The protocol's `Finder`."""
 
     def __init__(self, station: Station, listing: Listing, mail: Mail, archive: Archive | None) -> None:
-        self.scores: dict[Tier, Score] = {tier: Score() for tier in (get_args(Tier) if archive else ["peers"])}
+        tiers: tuple[Tier, ...] = get_args(Tier) if archive else ("peers",)
+        self.scores = {tier: Score() for tier in tiers}
         self.loads: deque[Loaded] = deque(maxlen=LOADS_SHOWN)
         self._station, self._listing = station, listing
         self._peers = Peers(station, listing, mail)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from weightsync._native.copies import DTYPES
@@ -111,8 +112,9 @@ class Peers:
             while sources:
                 chosen, manifests = dict[Source, Group](), dict[str, list[Manifest]]()
                 while sources and len(chosen) < MAX_SOURCES:
+                    source = sources.pop(0)
                     try:
-                        chosen[source] = self._vet(source := sources.pop(0), manifests)
+                        chosen[source] = self._vet(source, manifests)
                     except WeightSyncError as error:
                         reason = f"replica {source.name!r}: {error}"
                 try:
@@ -164,12 +166,12 @@ class Peers:
             return tuple(origins), f"rank {rank} of replica {source.name!r}: {what}"
 
         with self._mail.box() as box, ExitStack() as links:
-            terms = {"label": label, "world_size": load.world_size, "targets": tuple(targets)}
+            ask = partial(Ask, ticket=box.ticket, reply_to=engine.mailbox, label=label, targets=tuple(targets))
             for place, writer in load.writers.items():
                 try:
                     require_links(engine, LINKS_PER_CONTACT)
                     link = links.enter_context(engine.connect(writer.mailbox))
-                    post(link, Ask(ticket=box.ticket, reply_to=engine.mailbox, rank=place, **terms), writer.brief)
+                    post(link, ask(rank=place, world_size=load.world_size), writer.brief)
                 except TransportError as error:
                     return blame([place], str(error))
                 box.if_broken(link, Report(ticket=box.ticket, rank=place, refusal="it has died or closed"))
