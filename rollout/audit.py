@@ -73,9 +73,9 @@ class Auditor:
 
     @property
     def checking_ms(self) -> int:
-        """For how long a check has been under way. It waits for nobody, so that is no stall."""
-        since = self._case.checked_since if self._case else None
-        return 0 if since is None else int(1000 * (self._station.node.now - since))
+        """For how long a check has been under way. That is no stall, until it has taken a whole timeout."""
+        node, since = self._station.node, self._case.checked_since if self._case else None
+        return 0 if since is None else int(1000 * min(node.now - since, node.timeout_s))
 
     def close(self) -> None:
         """Gives the version up. Its memory is read no more."""

@@ -7,6 +7,7 @@ from tests.simulator.network import Weather
 from tests.simulator.referee import Violation
 from tests.simulator.streams import Streams
 from tests.simulator.world import World
+from tests.simulator.writer import Writer
 from weightsync.protocol.chaining import GATHER_S, STALL_S
 
 TIMEOUT_S = 60.0
@@ -223,6 +224,14 @@ def test_a_slow_chain_that_moves_is_not_given_up(seed):
     job = Job(seed, "abcdefgh")
     job.world.network.weather = Weather(congestion_s=0.4)
     assert job.sync().seconds > STALL_S
+    assert job.traffic() == {("a", "dense"): 1}
+
+
+def test_a_chain_is_not_given_up_while_its_first_pieces_cross_a_slow_link(monkeypatch):
+    job = Job(0, "abc")
+    monkeypatch.setattr(Writer, "moved", lambda writer, replica: int(10 * job.world.clock.now))
+    job.world.clock.after(4 * STALL_S, job.cut(job.trainers.ranks, job.ranks("a")))
+    assert job.sync().seconds > 3 * STALL_S
     assert job.traffic() == {("a", "dense"): 1}
 
 

@@ -1,14 +1,16 @@
 import gc
 
+import numpy as np
 import pytest
 import torch
 
 import weightsync as ws
-from tests.channels import MODES, blank, break_write, deliver, split, train
+from tests.channels import MODES, blank, break_write, deliver, eventually, in_background, split, train
 from tests.channels import channel as channel
 from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from weightsync.deltas import Baseline
-from weightsync.engine import Link
+from weightsync.engine import Batch, Link
+from weightsync.plan.order import write_order
 
 
 def rollout(dtype=torch.bfloat16):
@@ -170,6 +172,29 @@ def test_the_baseline_is_the_snapshot_of_sync_async(channel, monkeypatch):
         assert_holds([served, late, other][: len(receivers)], whole)
 
 
+def test_a_replica_that_is_wrong_or_behind_costs_sync_async_no_snapshot(channel, monkeypatch):
+    whole, source, served = start(), start(), [rollout(), rollout()]
+    sender = channel.sender(source, delta=True)
+    receivers = [channel.receiver(served[0], mode="flip"), channel.receiver(served[1], mode="inplace")]
+    deliver(sender, *receivers)
+    before = baselines()
+    monkeypatch.delattr(type(sender._source), "snapshot")
+    for version, takers, is_wrong in ((2, 2, True), (3, 1, False), (4, 2, False)):
+        served[0]["bias"][3] += is_wrong
+        nudge(whole, version)
+        load(source, whole)
+        swaps = [in_background(each.swap, version) for each in receivers[:takers]]
+        eventually(lambda takers=takers: all(each._rank._meeting for each in receivers[:takers]))
+        sender._lead._min_replicas = takers
+        future = sender.sync_async()
+        train(source, version)
+        assert len(future.result().delivered) == takers
+        assert (future.result().nbytes > nbytes(whole)) == (takers == 2)
+        assert [each.result() for each in swaps] == [version] * takers
+        assert_holds(served[:takers], whole)
+    assert baselines() == before
+
+
 def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_baseline(channel, monkeypatch):
     whole, source, served, receivers = start(), start(), rollout(), []
     sender, first = channel.sender(source, delta=True), channel.receiver(rollout(), replica="a")
@@ -236,6 +261,25 @@ def test_fp8_is_patched_with_its_scales(channel):
         load(source, whole)
         assert sum(each.nbytes for each in deliver(trainers, receiver)) < nbytes(served) / 10 or version == 1
         assert_holds(served, dict(zip(served, quantised(whole["proj"]), strict=True)))
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_each_trainer_rank_starts_at_another_rollout_rank_as_the_dry_run_assumes(channel, monkeypatch, delta):
+    trainers = channel.trainers(split(start(), 3), delta=delta)
+    replica = channel.replica("a", split(rollout(), 3, dim=-1))
+    submit, links = Batch.submit, []
+    monkeypatch.setattr(Batch, "submit", lambda batch, **how: links.append(batch.link) or submit(batch, **how))
+    deliver(trainers, replica)
+    orders = []
+    for sender in trainers:
+        [known] = sender._routes.replicas.values()
+        ranks = {path.link: rank for rank, paths in known.paths.items() for path in paths.values()}
+        orders.append([ranks[link] for link in dict.fromkeys(links) if link in ranks])
+    assert (
+        orders
+        == [each.tolist() for each in write_order(np.ones((3, 3), np.bool_))]
+        == [[0, 1, 2], [1, 2, 0], [2, 0, 1]]
+    )
 
 
 def test_a_bad_delta_is_refused(channel):

@@ -1,7 +1,7 @@
 """The trainers' lead starts the writes to replicas that have granted, some in chains, and watches those chains."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from weightsync.protocol.delivery import Delivery
@@ -33,14 +33,16 @@ def start_writes(deliveries: Sequence[Delivery], number: int, now: float) -> Non
 
 
 def follow_chain(
-    delivery: Delivery, state: str | None, ranks: Iterable[Progress], now: float, timeout_s: float
+    delivery: Delivery, state: str | None, ranks: Collection[Progress], now: float, timeout_s: float
 ) -> bool:
     """Whether a replica that is behind others in a chain can still expect the version from them."""
     replica, head, relay = delivery.replica, delivery.upstream[0][0], delivery.upstream[-1][0]
     moved = replica.reply.moved
     lags = relay.delivered or relay.is_misfit or relay.replica.reply.moved > moved
     # One that has all that its relay has waits on that relay's clock, so a stall is found at the hop where it is.
-    is_excused = (relay is not head and not lags) or any(head.replica.key in each.preparing for each in ranks)
+    # Where many routes share a slow link, the trainers' bytes move for long before any piece is whole.
+    is_waiting = not lags and (relay is not head or any(head.replica.key in each.feeding for each in ranks))
+    is_excused = is_waiting or any(head.replica.key in each.preparing for each in ranks)
     if moved != delivery.moved or is_excused:
         delivery.moved, delivery.since = moved, now
     if delivery.is_cut_off or state != "granted":

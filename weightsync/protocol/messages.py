@@ -129,6 +129,8 @@ class Progress:
     """For each replica that is past its first: the one that this message speaks of."""
     preparing: tuple[int, ...] = ()
     """The heads of chains to which no byte could go yet."""
+    feeding: tuple[int, ...] = ()
+    """Those to which bytes have just gone."""
     kind: Literal["progress"] = "progress"
 
 

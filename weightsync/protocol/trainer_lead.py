@@ -294,13 +294,14 @@ class TrainerLead:
         return replica.key in self._replicas and self._answers(replica)
 
     def _follow_direct(self, delivery: Delivery, version: int, state: str | None) -> None:
-        """Planning is ours, each rank watches its own writes, and a busy replica is alive."""
+        """Planning is ours, each rank watches its own writes, and a busy or patching replica is alive."""
         replica, now = delivery.replica, self._node.now
         writing = delivery.granted_at is not None and not all(
             delivery.is_spoken_of(each) and replica.key in each.written for each in self._progress.values()
         )
-        if not delivery.offer or writing or replica.reply.busy_for == version:
-            delivery.since = now
+        moved = replica.reply.moved if state == "granted" else delivery.moved
+        if not delivery.offer or writing or replica.reply.busy_for == version or moved != delivery.moved:
+            delivery.since, delivery.moved = now, moved
         delivery.failure = failure = self._failure_of(delivery, version, state)
         if failure and failure.kind == "SyncTimeout" and self._answers(replica):  # A silent one costs nothing more.
             replica.backoff.stall(now, failure.text)

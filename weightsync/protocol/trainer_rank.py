@@ -8,6 +8,8 @@ from weightsync.protocol.messages import Failure, Message, Outcome, Peer, Progre
 from weightsync.protocol.node import Letter, Node
 
 _MAX_REASON_BYTES = 160
+# A write that has moved this recently is still moving. It spans two ticks of the clock.
+_MOVING_S = 0.5
 
 
 class Writer(Protocol):
@@ -108,6 +110,8 @@ class TrainerRank:
                 self._end(replica, Failure("SyncTimeout", f"{cause} for {writing.patience_s:g} s"))
 
         ended = self._ended.items() if self._waiting else ()
+        heads = {key: each for key, each in self._writing.items() if each.has_followers}
+        lately = self._node.now - _MOVING_S
         yield (
             self._lead,
             Progress(
@@ -118,9 +122,8 @@ class TrainerRank:
                 unwritable=tuple((replica, failure) for replica, failure in ended if failure),
                 failure=self.failure,
                 attempts=tuple(each for each in self._attempts.items() if each[1]),
-                preparing=tuple(
-                    key for key, each in self._writing.items() if each.has_followers and each.moved is None
-                ),
+                preparing=tuple(key for key, each in heads.items() if each.moved is None),
+                feeding=tuple(key for key, each in heads.items() if each.moved and each.moved_at > lately),
             ),
         )
 

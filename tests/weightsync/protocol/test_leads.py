@@ -95,3 +95,18 @@ def test_a_grant_that_does_not_answer_the_offer_starts_no_write(is_proven, targe
     bench.hear(REPLICA, Reply(5, 1, 1, "granted", (peer(99),) * targets))
     assert not any(isinstance(envelope.message, Write) for _, envelope in bench.sent)
     assert [name for name, _ in lead.outcome.failed] == ["a"]
+
+
+def test_a_replica_may_apply_its_patches_for_longer_than_the_timeout_but_not_stand_still():
+    bench, scout, lead = trainer_lead()
+    bench.hear(RANK, Progress(1, waiting=True))
+    scout.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
+    scout.prove.call_args.args[-1](Proof((1,)))
+    bench.node.step()
+    seconds = int(TIMEOUT_S)
+    for moved in [*range(3 * seconds), *[3 * seconds] * seconds]:
+        assert not lead.outcome.round
+        bench.hear(REPLICA, Reply(5, 1, 1, "granted", (peer(99),), moved=moved))
+        bench.hear(RANK, Progress(1, waiting=True, written=(REPLICA,)))
+        bench.wait(1.0)
+    assert "its count is not full" in dict(lead.outcome.failed)["a"]
