@@ -16,6 +16,7 @@ MAX_TASKS: int
 MAX_LIST_BYTES: int
 KEYS: NDArray[np.int64]
 TASK_BYTES: int
+RESULT_BYTES: int
 FINDING_BYTES: int
 
 class Refused(Exception):
@@ -28,16 +29,16 @@ class Copies:
     def scan(self, first: int, stop: int, baselines: NDArray[np.int64] | None) -> list[bytes] | None:
         """`baselines` has an address for every copy. With none, the patches have only digests."""
 
-    def encode(self, first: int, stop: int, findings: int, changes: int) -> list[bytes] | None:
-        """From the addresses of the piece's first `ws_finding`, and of their list, which is 0 with no baseline."""
+    def assemble(self, first: int, stop: int, findings: int, coded: int) -> list[bytes] | None:
+        """From the addresses of the piece's first `ws_finding`, and of their bytes, which is 0 with no baseline."""
 
 def apply(stretches: NDArray[np.int64], patches: Sequence[bytes | memoryview]) -> None:
     """Each row of `stretches` is a `ws_stretch`."""
 
 class Agenda:
-    """Decodes patches into tasks and a list of their changes, for a GPU. After a refusal it is of no more use."""
+    """Lists patches, and a task for each block, for a GPU to decode. After a refusal it is of no more use."""
 
-    def __init__(self, tasks: NDArray[np.uint8], changes: NDArray[np.uint8]) -> None: ...
+    def __init__(self, tasks: NDArray[np.uint8], listed: NDArray[np.uint8]) -> None: ...
     @property
     def num_tasks(self) -> int: ...
     @property
@@ -46,8 +47,8 @@ class Agenda:
     def has_room(self) -> bool:
         """For any one patch."""
     def add(self, stretches: NDArray[np.int64], patch: bytes | memoryview) -> None: ...
-    def check(self, sums: NDArray[np.uint64]) -> None:
-        """Refuses unless the tasks' sums make each patch's digest."""
+    def check(self, memory: NDArray[np.uint8]) -> None:
+        """It starts with a `ws_result` for each task. Refuses unless they are sound, and make each patch's digest."""
 
 def instruction_sets() -> tuple[str, ...]:
     """Those of "avx512", "avx2" and "portable" that this CPU has, best first."""

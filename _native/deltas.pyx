@@ -39,20 +39,23 @@ cdef extern from "deltas/deltas.h" nogil:
         WS_APPLIED, WS_MALFORMED, WS_OUTSIDE, WS_DIFFERS
 
     ctypedef struct ws_task:
-        uint64_t salt
+        pass
+
+    ctypedef struct ws_result:
+        uint64_t term
+        int64_t strays
 
     ctypedef struct ws_agenda:
         ws_task *tasks
-        char *list
+        uint8_t *list
         int64_t num_tasks, list_bytes
 
     uint64_t ws_keys[]
-    uint64_t ws_mix(uint64_t x)
     bint ws_copy_check(const ws_copy *copy, int64_t *src_span, int64_t *dst_span)
     ws_outcome ws_scan(const ws_copy *copies, int64_t count, const int64_t *baselines, ws_patches *patches)
-    ws_outcome ws_encode(const ws_copy *, int64_t count, const ws_finding *, const char *list, ws_patches *patches)
+    ws_outcome ws_assemble(const ws_copy *, int64_t count, const ws_finding *, const uint8_t *coded, ws_patches *)
     ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes)
-    ws_verdict ws_decode(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest)
+    ws_verdict ws_enlist(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest)
     const char *ws_delta_instruction_set(int index)
     bint ws_delta_use_instruction_set(const char *name)
 
@@ -60,7 +63,7 @@ cdef extern from "deltas/deltas.h" nogil:
 MAX_PATCH_BYTES, BLOCK_BYTES = WS_MAX_PATCH_BYTES, WS_BLOCK_BYTES
 MAX_TASKS, MAX_LIST_BYTES = WS_MAX_TASKS, WS_MAX_LIST_BYTES
 KEYS = np.frombuffer(PyBytes_FromStringAndSize(<const char *>&ws_keys[0], WS_BLOCK_BYTES), np.int64)
-TASK_BYTES, FINDING_BYTES = sizeof(ws_task), sizeof(ws_finding)
+TASK_BYTES, RESULT_BYTES, FINDING_BYTES = sizeof(ws_task), sizeof(ws_result), sizeof(ws_finding)
 assert COPY.itemsize == sizeof(ws_copy)
 
 FAULTS = {
@@ -128,12 +131,12 @@ cdef class Copies:
             outcome = ws_scan(self.records + first, stop - first, addresses, &patches)
         return take(outcome, &patches)
 
-    def encode(self, int64_t first, int64_t stop, int64_t findings, int64_t changes):
+    def assemble(self, int64_t first, int64_t stop, int64_t findings, int64_t coded):
         self.require(first, stop)
         cdef ws_patches patches = ws_patches(NULL, 0, 0)
         with nogil:
-            outcome = ws_encode(
-                self.records + first, stop - first, <const ws_finding *>findings, <const char *>changes, &patches
+            outcome = ws_assemble(
+                self.records + first, stop - first, <const ws_finding *>findings, <const uint8_t *>coded, &patches
             )
         return take(outcome, &patches)
 
@@ -166,9 +169,11 @@ cdef class Agenda:
     cdef uint8_t[::1] task_memory, list_memory
     cdef list ends
 
-    def __cinit__(self, uint8_t[::1] tasks not None, uint8_t[::1] changes not None):
-        self.task_memory, self.list_memory, self.ends = tasks, changes, []
-        self.agenda = ws_agenda(<ws_task *>&tasks[0], <char *>&changes[0], 0, 0)
+    def __cinit__(self, uint8_t[::1] tasks not None, uint8_t[::1] listed not None):
+        if (<int64_t>&tasks[0] | <int64_t>&listed[0]) % 8 or listed.shape[0] >= 1 << 28:
+            raise ValueError("an agenda's memory must be aligned to 8 bytes, and its list be under 256 MiB")
+        self.task_memory, self.list_memory, self.ends = tasks, listed, []
+        self.agenda = ws_agenda(<ws_task *>&tasks[0], &listed[0], 0, 0)
 
     @property
     def num_tasks(self):
@@ -191,20 +196,22 @@ cdef class Agenda:
         cdef ws_region region = region_of(stretches)
         cdef uint64_t digest = 0
         with nogil:
-            verdict = ws_decode(region, &patch[0], patch.shape[0], &self.agenda, &digest)
+            verdict = ws_enlist(region, &patch[0], patch.shape[0], &self.agenda, &digest)
         refuse(verdict)
         self.ends.append((self.agenda.num_tasks, digest))
 
-    def check(self, const uint64_t[::1] sums not None):
-        if sums.shape[0] != self.agenda.num_tasks:
-            raise ValueError(f"{sums.shape[0]} sums are not one for each of {self.agenda.num_tasks} tasks")
-        cdef int64_t task = 0, end
+    def check(self, const uint8_t[::1] memory not None):
+        if memory.shape[0] < self.agenda.num_tasks * <int64_t>sizeof(ws_result):
+            raise ValueError(f"{memory.shape[0]} bytes are too few for the results of {self.agenda.num_tasks} tasks")
+        cdef const ws_result *results = <const ws_result *>&memory[0]
+        cdef int64_t task = 0, end, strays = 0
         cdef uint64_t missing
         for end, missing in self.ends:
             while task < end:
-                missing -= ws_mix(sums[task] ^ self.agenda.tasks[task].salt)
+                missing -= results[task].term
+                strays |= results[task].strays
                 task += 1
-            refuse(WS_DIFFERS if missing else WS_APPLIED)
+            refuse(WS_MALFORMED if strays else WS_DIFFERS if missing else WS_APPLIED)
 
 
 def instruction_sets():

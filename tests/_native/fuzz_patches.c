@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "deltas/deltas.h"
+#include "deltas/block.h"
 #include "seeded.h"
 
 #define STRETCHES 3
@@ -24,7 +24,7 @@ static const int64_t OFFSETS[STRETCHES] = {8, 108, 1024}, SIZES[STRETCHES] = {10
 enum { ORIGINAL, BASE, TARGET, FIRST_RESULT, MEMORIES };
 static char *memories[MEMORIES][STRETCHES];
 static ws_task *tasks;
-static char *list;
+static uint8_t *list;
 static int64_t verdicts[WS_DIFFERS + 1];
 
 static int64_t guarded(int stretch) { return SIZES[stretch] + 2 * GUARD_BYTES; }
@@ -48,20 +48,56 @@ static ws_region fresh_region(ws_stretch *stretches, int base) {
     return (ws_region){stretches, STRETCHES};
 }
 
-static void check_task(ws_region region, const ws_task *task, int64_t list_bytes) {
+static bool bit(const ws_agenda *agenda, int64_t position) {
+    REQUIRE(position >= 0 && position / 8 + WS_OVERREAD_BYTES < agenda->list_bytes);
+    return list[position / 8] >> position % 8 & 1;
+}
+
+static int64_t unary(const ws_agenda *agenda, int64_t *position) {
+    int64_t zeros = 0;
+    while (!bit(agenda, (*position)++)) zeros++;
+    return zeros;
+}
+
+/* Requires all that the kernel trusts. Gives whether a change is past the block's end, which the kernel looks for. */
+static bool check_task(ws_region region, const ws_agenda *agenda, const ws_task *task) {
+    REQUIRE(task->box % 8 == 0 && task->box >= 0 && task->box + (int64_t)sizeof(ws_byte_box) <= agenda->list_bytes);
+    const ws_byte_box *box = (const ws_byte_box *)(list + task->box);
     int64_t span = 1, nbytes = 1, holders = 0;
-    for (int dim = 0; dim < task->ndim; dim++) {
-        span += (task->axes[dim][0] - 1) * task->axes[dim][1];
-        nbytes *= task->axes[dim][0];
+    for (int dim = 0; dim < box->ndim; dim++) {
+        span += (box->axes[dim][0] - 1) * box->axes[dim][1];
+        nbytes *= box->axes[dim][0];
     }
     for (const ws_stretch *it = region.stretches; it < region.stretches + region.count; it++)
-        holders += task->target >= it->target && task->target + span <= it->target + it->nbytes &&
-                   task->base - it->base == task->target - it->target;
-    REQUIRE(holders == 1 && task->first >= 0 && task->nbytes <= WS_BLOCK_BYTES && task->first + task->nbytes <= nbytes);
-    REQUIRE(task->offset % 8 == 0 && task->offset + 10 * task->changes <= list_bytes);
-    const uint16_t *places = (const uint16_t *)(list + task->offset + 8 * task->changes);
-    for (int64_t i = 0; i < task->changes; i++)
-        REQUIRE(places[i] < task->nbytes / task->width && (!i || places[i] > places[i - 1]));
+        holders += box->target >= it->target && box->target + span <= it->target + it->nbytes &&
+                   box->base - it->base == box->target - it->target;
+    REQUIRE(holders == 1 && nbytes == box->nbytes && task->block >= 0 && task->block * WS_BLOCK_BYTES < nbytes);
+    ws_outline it = task->outline;
+    int64_t words = smaller(nbytes - task->block * WS_BLOCK_BYTES, WS_BLOCK_BYTES) / box->width, next_word = 0;
+    int64_t position = it.lows + it.changes * (it.k + 1);
+    for (int64_t i = 0; i < it.changes; i++) {
+        next_word += (unary(agenda, &position) << it.k) + 1;
+        for (int nth = 0; nth < it.k; nth++) next_word += bit(agenda, it.lows + i * (it.k + 1) + 1 + nth) << nth;
+    }
+    REQUIRE(next_word <= 2 * words);
+    if (it.magnitudes) REQUIRE(unary(agenda, &position) == it.j && position == it.magnitudes);
+    for (int64_t i = 0; it.magnitudes && i < it.changes; i++) {
+        int64_t length = unary(agenda, &position) + it.j;
+        REQUIRE(length < 64);
+        bit(agenda, (position += length) - 1);
+    }
+    return next_word > words;
+}
+
+/* What a GPU would say, but for the digest. After a stray change, the host may go on to find another fault. */
+static void check_agenda(ws_region region, const uint8_t *patch, int64_t nbytes, ws_verdict expected) {
+    ws_agenda agenda = {tasks, list};
+    uint64_t digest;
+    ws_verdict verdict = ws_enlist(region, patch, nbytes, &agenda, &digest);
+    REQUIRE(agenda.num_tasks <= WS_MAX_TASKS && agenda.list_bytes <= WS_MAX_LIST_BYTES);
+    for (int64_t i = 0; i < agenda.num_tasks; i++)
+        if (check_task(region, &agenda, &tasks[i])) verdict = WS_MALFORMED;
+    REQUIRE(verdict == (expected == WS_DIFFERS ? WS_APPLIED : expected));
 }
 
 static ws_verdict try_patch(const uint8_t *patch, int64_t nbytes, bool in_place) {
@@ -80,12 +116,8 @@ static ws_verdict try_patch(const uint8_t *patch, int64_t nbytes, bool in_place)
             if (!set) memcpy(memories[FIRST_RESULT][i], target, guarded(i));
             REQUIRE(!memcmp(memories[FIRST_RESULT][i], target, guarded(i)));
         }
+        check_agenda((ws_region){stretches, STRETCHES}, patch, nbytes, verdict);
     }
-    ws_agenda agenda = {tasks, list};
-    ws_region region = {stretches, STRETCHES};
-    uint64_t digest;
-    REQUIRE(ws_decode(region, patch, nbytes, &agenda, &digest) == (first == WS_DIFFERS ? WS_APPLIED : first));
-    for (int64_t i = 0; i < agenda.num_tasks; i++) check_task(region, &tasks[i], agenda.list_bytes);
     verdicts[first]++;
     return first;
 }

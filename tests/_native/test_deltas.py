@@ -193,6 +193,7 @@ REFUSALS = {
     "a missing block": (box(body=b""), "malformed"),
     "more changes than words": (box(body=b"\x12" + b"\xff" * 9), "malformed"),
     "a change after the last word": (box(body=b"\x02\x20"), "malformed"),
+    "the same by its low bits": (box(axes=[(7, 2)], body=b"\x02\x16"), "malformed"),
     "a gap with no end": (box(body=b"\x02" + bytes(99)), "malformed"),
     "a magnitude with no end": (box(body=b"\x03\x18" + bytes(99)), "malformed"),
     "before the first segment": (box(offset=14), "segment"),

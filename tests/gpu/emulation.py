@@ -31,15 +31,20 @@ def interpreted(name):
     """A copy of the module as under TRITON_INTERPRET=1. The variable itself would also bind a real GPU's tests."""
     from triton import JITFunction, knobs
 
-    spec = importlib.util.find_spec(f"weightsync.engine.device.{name}")
+    spec = importlib.util.find_spec(name)
     module = importlib.util.module_from_spec(spec)
+    importlib.import_module(name)  # Not within the scope, which would bind what it imports for good.
     with knobs.runtime.scope():
         knobs.runtime.interpret = True
         spec.loader.exec_module(module)
     for key, value in vars(module).items():
         if isinstance(value, JITFunction):
-            setattr(module, key, getattr(interpreted("kernel"), key))
+            setattr(module, key, as_interpreted(value))
     return module
+
+
+def as_interpreted(function):
+    return getattr(interpreted(function.fn.__module__), function.fn.__name__)
 
 
 class Stream:
@@ -77,19 +82,27 @@ class BlockStream:
     def __init__(self, device):
         self.stream, self._device = Stream(), device
 
-    def launch(self, words, programs, arguments, constants):
+    def run(self, kernel, programs, first, arguments, settings):
         import triton.language as tl
 
-        def largest(block):  # `tl.max` itself was defined for the compiler.
-            return tl.reduce(block, None, tl.standard._elementwise_max)
+        reductions = {  # Triton's own were defined for the compiler.
+            "sum": lambda block, axis: tl.reduce(block, axis, tl.standard._sum_combine),
+            "max": lambda block, axis=None: tl.reduce(block, axis, tl.standard._elementwise_max),
+            "cumsum": lambda block, axis: tl.associative_scan(block, axis, tl.standard._sum_combine),
+        }
 
         def run():
-            with np.errstate(all="ignore"), mock.patch.object(tl, "max", largest):
-                interpreted("block_kernel").quantise[(programs,)](words, *arguments, **constants)
+            with np.errstate(all="ignore"), mock.patch.multiple(tl, **reductions):
+                as_interpreted(kernel)[(programs,)](first, *arguments, **settings)
 
         if programs:
-            self._device.calls["quantise"] += 1
+            self._device.calls[kernel.fn.__name__] += 1
             self.stream.put(run, arguments[-1])
+
+    def launch(self, words, programs, arguments, constants):
+        from weightsync.engine.device import block_kernel
+
+        self.run(block_kernel.quantise, programs, words, arguments, constants)
 
 
 class EmulatedDevice:
@@ -129,7 +142,7 @@ class EmulatedDevice:
     def launch(self, stream, words, tiles, arguments, constants):
         def run():
             with np.errstate(all="ignore"):
-                interpreted("kernel").move[(tiles,)](words, *arguments, **constants)
+                interpreted("weightsync.engine.device.kernel").move[(tiles,)](words, *arguments, **constants)
 
         if arguments[2]:  # Otherwise it only has the kernel compiled.
             self.calls["launch"] += 1

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from tests.gpu import delta_emulation, emulation
+from tests.gpu import emulation
 from weightsync.engine import gpus
 
 PATIENCE_S = 60
@@ -24,7 +24,6 @@ class Emulated:
         with (
             mock.patch.object(gpus, "holding", emulation.holding),
             mock.patch("weightsync.engine.device.block_stream.of", lambda device: device.blocks),
-            delta_emulation.installed(),
         ):
             yield self
         assert not self.device.faults

@@ -39,6 +39,8 @@ TARGET WS_INLINE void stream(const char *line, char *target) {
     for (int which = 0; which < 2; which++) _mm256_stream_si256((__m256i *)target + which, half(line, which));
 }
 
+TARGET WS_INLINE int nth_bit(uint64_t word, int n) { return __builtin_ctzll(_pdep_u64(1ull << n, word)); }
+
 #include "lines.h"
 DEFINE_CODEC(avx2)
 #endif

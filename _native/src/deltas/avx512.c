@@ -36,6 +36,8 @@ TARGET WS_INLINE void stream(const char *line, char *target) {
     _mm512_stream_si512((void *)target, _mm512_loadu_si512(line));
 }
 
+TARGET WS_INLINE int nth_bit(uint64_t word, int n) { return __builtin_ctzll(_pdep_u64(1ull << n, word)); }
+
 #include "lines.h"
 DEFINE_CODEC(avx512)
 #endif

@@ -25,12 +25,20 @@ typedef struct {
     uint64_t (*compare)(const char *now, char *old, int64_t nbytes, int width, ws_changes *changes);
     /* Streams `base` and the changes to `target`, with no fence. */
     uint64_t (*rebuild)(const char *base, char *target, int64_t nbytes, int width, const ws_changes *changes);
-    /* Both give the end of the block. `decode` gives NULL if it is malformed, or goes past `end`. */
+    /* These give the end of the block, or NULL if it is malformed or goes past `end`. */
     uint8_t *(*encode)(const ws_changes *changes, int64_t words, uint8_t *out);
     const uint8_t *(*decode)(const uint8_t *in, const uint8_t *end, int64_t words, ws_changes *changes);
+    /* Its positions count from `origin`. */
+    const uint8_t *(*skim)(const uint8_t *origin, const uint8_t *in, const uint8_t *end, int64_t words, ws_outline *);
 } ws_codec;
 
 extern const ws_codec ws_codec_avx512, ws_codec_avx2, ws_codec_portable, *ws_active_codec;
+
+/* For each j and each run of bits that starts with a magnitude: 16 times a mask of the last bit of each magnitude that
+ * is whole in the run, plus their length. */
+#define RUN_BITS 12
+#define RUN_ORDERS 4
+extern uint16_t ws_runs[RUN_ORDERS][1 << RUN_BITS];
 
 static inline int width_of(int64_t itemsize) { return smaller(itemsize, 8); }
 

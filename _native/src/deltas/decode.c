@@ -12,11 +12,7 @@ typedef struct {
     uint64_t box_salt;
     int64_t size, box_bytes, next, stop;
     /* The block. */
-    int64_t first, nbytes;
-    uint64_t salt;
-    ws_changes changes;
-    /* A copy of the patch, which has slack, and which nobody can change between a check and a use. */
-    uint8_t bytes[WS_MAX_PATCH_BYTES + SLACK_BYTES];
+    int64_t first, nbytes, words;
 } ws_reader;
 
 static bool refuse(ws_reader *reader, ws_verdict verdict) {
@@ -24,14 +20,15 @@ static bool refuse(ws_reader *reader, ws_verdict verdict) {
     return false;
 }
 
-static bool begin(ws_reader *reader, ws_region region, const uint8_t *patch, int64_t nbytes) {
+/* It reads a copy of the patch, which has slack, and which nobody can change between a check and a use. */
+static bool begin(ws_reader *reader, ws_region region, const uint8_t *patch, int64_t nbytes, uint8_t *copy) {
     if (nbytes <= 8 || nbytes > WS_MAX_PATCH_BYTES) return false;
-    memcpy(reader->bytes, patch, nbytes);
-    memset(reader->bytes + nbytes, 0, SLACK_BYTES);
+    memcpy(copy, patch, nbytes);
+    memset(copy + nbytes, 0, SLACK_BYTES);
     reader->region = region;
     reader->verdict = WS_APPLIED;
-    reader->digest = LOAD(uint64_t, reader->bytes);
-    reader->in = reader->bytes + 8, reader->end = reader->bytes + nbytes;
+    reader->digest = LOAD(uint64_t, copy);
+    reader->in = copy + 8, reader->end = copy + nbytes;
     reader->covered_bytes = reader->next = reader->stop = 0;
     return true;
 }
@@ -79,23 +76,21 @@ static bool read_box(ws_reader *reader) {
     return true;
 }
 
-/* False at the end of the patch, and after a refusal. */
-static bool read_block(ws_reader *reader) {
+/* Moves on to a block, whose bytes the caller reads. False at the end of the patch, and after a refusal. */
+WS_INLINE bool next_block(ws_reader *reader) {
     if (reader->next == reader->stop && (reader->in == reader->end || !read_box(reader))) return false;
-    reader->salt = ws_salt(reader->box_salt, reader->next);
     reader->first = reader->next++ * WS_BLOCK_BYTES;
     reader->nbytes = smaller(reader->box_bytes - reader->first, WS_BLOCK_BYTES);
+    reader->words = reader->nbytes >> __builtin_ctz(width_of(reader->size));
     reader->covered_bytes += reader->nbytes;
-    int64_t words = reader->nbytes / width_of(reader->size);
-    reader->in = ws_active_codec->decode(reader->in, reader->end, words, &reader->changes);
-    return (reader->in && reader->covered_bytes <= WS_MAX_COVERED_BYTES) || refuse(reader, WS_MALFORMED);
+    return reader->covered_bytes <= WS_MAX_COVERED_BYTES || refuse(reader, WS_MALFORMED);
 }
 
 /* Stores the changed elements of a packed block in the target. */
-static void scatter(const ws_reader *reader, const char *block) {
+static void scatter(const ws_reader *reader, const ws_changes *changes, const char *block) {
     const ws_copy *box = &reader->box;
-    for (int64_t i = 0; i < reader->changes.count; i++) {
-        int64_t at = reader->changes.at[i] * width_of(reader->size) & -reader->size;
+    for (int64_t i = 0; i < changes->count; i++) {
+        int64_t at = changes->at[i] * width_of(reader->size) & -reader->size;
         int64_t index = (reader->first + at) >> __builtin_ctz(reader->size), address = box->dst;
         for (int dim = box->ndim - 1; dim > 0; index /= box->shape[dim--])
             address += index % box->shape[dim] * box->dst_strides[dim];
@@ -103,9 +98,8 @@ static void scatter(const ws_reader *reader, const char *block) {
     }
 }
 
-static uint64_t apply_block(const ws_reader *reader) {
+static uint64_t apply_block(const ws_reader *reader, const ws_changes *changes) {
     const ws_copy *box = &reader->box;
-    const ws_changes *changes = &reader->changes;
     const char *base = (const char *)box->src;
     char *target = (char *)box->dst;
     int64_t first = reader->first, nbytes = reader->nbytes, size = reader->size;
@@ -118,43 +112,53 @@ static uint64_t apply_block(const ws_reader *reader) {
     _Alignas(LINE_BYTES) char block[WS_BLOCK_BYTES];
     ws_copy_pack(box, base, block, first / size, nbytes / size);
     BY_WIDTH(width, add_words, block, changes);
-    if (base == target) scatter(reader, block);
+    if (base == target) scatter(reader, changes, block);
     else ws_copy_unpack(box, block, target, first / size, nbytes / size);
     return ws_active_codec->sum(block, nbytes);
 }
 
 ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes) {
+    uint8_t copy[WS_MAX_PATCH_BYTES + SLACK_BYTES];
     ws_reader reader;
+    ws_changes changes;
     uint64_t digest = 0;
-    if (!begin(&reader, region, patch, nbytes)) return WS_MALFORMED;
-    while (read_block(&reader)) digest += ws_mix(apply_block(&reader) ^ reader.salt);
+    if (!begin(&reader, region, patch, nbytes, copy)) return WS_MALFORMED;
+    while (reader.verdict == WS_APPLIED && next_block(&reader)) {
+        reader.in = ws_active_codec->decode(reader.in, reader.end, reader.words, &changes);
+        if (reader.in) digest += ws_mix(apply_block(&reader, &changes) ^ ws_salt(reader.box_salt, reader.next - 1));
+        else refuse(&reader, WS_MALFORMED);
+    }
     ws_store_fence();
     return reader.verdict == WS_APPLIED && digest != reader.digest ? WS_DIFFERS : reader.verdict;
 }
 
-static void add_task(const ws_reader *reader, ws_agenda *agenda) {
-    const ws_copy *box = &reader->box;
-    int64_t count = reader->changes.count, run = reader->size, dim = box->ndim - 1;
-    if (box->dst_strides[dim] == run) run *= box->shape[dim--];
-    ws_task *task = &agenda->tasks[agenda->num_tasks++];
-    *task = (ws_task){box->src, box->dst, reader->first, reader->nbytes, count, agenda->list_bytes,
-                      width_of(reader->size), .ndim = 1, .axes = {{run, 1}}, .salt = reader->salt};
-    int64_t edges = box->src | box->dst | reader->nbytes;
+static void add_box(const ws_reader *reader, ws_agenda *agenda) {
+    const ws_copy *copy = &reader->box;
+    int64_t run = reader->size, dim = copy->ndim - 1, edges = copy->src | copy->dst;
+    if (copy->dst_strides[dim] == run) run *= copy->shape[dim--];
+    ws_byte_box *box = (ws_byte_box *)(agenda->list + agenda->list_bytes);
+    *box = (ws_byte_box){copy->src, copy->dst, reader->box_bytes, width_of(reader->size), .salt = reader->box_salt,
+                    .ndim = 1, .axes = {{run, 1}}};
     for (; dim >= 0; dim--) {
-        task->axes[task->ndim][0] = box->shape[dim];
-        task->axes[task->ndim++][1] = box->dst_strides[dim];
-        edges |= run | box->dst_strides[dim];
+        box->axes[box->ndim][0] = copy->shape[dim];
+        edges |= box->axes[box->ndim++][1] = copy->dst_strides[dim];
     }
-    task->is_aligned = edges % 8 == 0;
-    memcpy(agenda->list + task->offset, reader->changes.by, 8 * count);
-    memcpy(agenda->list + task->offset + 8 * count, reader->changes.at, 2 * count);
-    agenda->list_bytes += (10 * count + 7) / 8 * 8;
+    box->is_aligned = (edges | run) % 8 == 0;
+    agenda->list_bytes += sizeof *box;
 }
 
-ws_verdict ws_decode(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest) {
+ws_verdict ws_enlist(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest) {
     ws_reader reader;
-    if (!begin(&reader, region, patch, nbytes)) return WS_MALFORMED;
-    while (read_block(&reader)) add_task(&reader, agenda);
+    if (!begin(&reader, region, patch, nbytes, agenda->list + agenda->list_bytes)) return WS_MALFORMED;
+    agenda->list_bytes += (nbytes + 7) / 8 * 8 + WS_OVERREAD_BYTES;
     *digest = reader.digest;
+    for (bool is_new_box = true; next_block(&reader); is_new_box = reader.next == reader.stop) {
+        ws_task *task = &agenda->tasks[agenda->num_tasks];
+        reader.in = ws_active_codec->skim(agenda->list, reader.in, reader.end, reader.words, &task->outline);
+        if (!reader.in) return WS_MALFORMED;
+        if (is_new_box) add_box(&reader, agenda);
+        task->block = reader.next - 1, task->box = agenda->list_bytes - sizeof(ws_byte_box);
+        agenda->num_tasks++;
+    }
     return reader.verdict;
 }

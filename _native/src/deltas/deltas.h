@@ -64,16 +64,15 @@ typedef enum { WS_ENCODED, WS_DENSE, WS_NO_MEMORY } ws_outcome;
  * whatever the outcome. If it is NULL the patches have no changes, and the outcome is never WS_DENSE. */
 ws_outcome ws_scan(const ws_copy *copies, int64_t count, const int64_t *baselines, ws_patches *patches);
 
-/* What a GPU found in one block. At `offset` in a list lie the changes, as words, and from the next even
- * byte on their places, as u16. */
+/* What a GPU made of one block: its sum, and where its bytes lie in `coded`. It has none if nothing changed. */
 typedef struct {
     uint64_t sum;
-    int64_t changes, offset;
+    int64_t nbytes, offset;
 } ws_finding;
 
-/* Like ws_scan, from a finding for each block of the copies. `list` is NULL where there is no baseline. */
-ws_outcome ws_encode(const ws_copy *copies, int64_t count, const ws_finding *findings, const char *list,
-                     ws_patches *patches);
+/* Like ws_scan, from a finding for each block of the copies. `coded` is NULL where there is no baseline. */
+ws_outcome ws_assemble(const ws_copy *copies, int64_t count, const ws_finding *findings, const uint8_t *coded,
+                       ws_patches *patches);
 
 /* ---- decode.c ---- */
 
@@ -92,23 +91,45 @@ typedef enum { WS_APPLIED, WS_MALFORMED, WS_OUTSIDE, WS_DIFFERS } ws_verdict;
 /* Takes any bytes. After a refusal the elements that the patch names are undefined. It fences its stores. */
 ws_verdict ws_apply(ws_region region, const uint8_t *patch, int64_t nbytes);
 
-/* One block, for a GPU to apply. `base` and `target` point at the box, which is one of bytes here: each axis is an
- * extent and a stride, innermost first. `is_aligned` if the block is whole, aligned integers of 8 bytes on both sides.
- * At `offset` in a list lie the changes, as int64, and then their places, as u16. */
+/* A box of bytes, for a GPU. Each axis is an extent and a stride, innermost first. `is_aligned` if it is whole, aligned
+ * integers of 8 bytes on both sides. */
 typedef struct {
-    int64_t base, target, first, nbytes, changes, offset, width, is_aligned, ndim, axes[WS_MAX_DIMS + 1][2];
+    int64_t base, target, nbytes, width, is_aligned;
     uint64_t salt;
+    int64_t ndim, axes[WS_MAX_DIMS + 1][2];
+} ws_byte_box;
+
+/* Where a block's parts start, in bits. `magnitudes` is after unary(j), or 0 if the block is not large. */
+typedef struct {
+    int32_t changes, lows, k, magnitudes, j;
+} ws_outline;
+
+/* One block, for a GPU to decode and apply. Its patch and its box lie in a list, from whose start positions count. */
+typedef struct {
+    int64_t block;
+    int32_t box;
+    ws_outline outline;
 } ws_task;
 
-/* The most that one patch can make: a box takes 8 bytes or more, and a change 2 bits or more. */
-#define WS_MAX_TASKS (WS_MAX_PATCH_BYTES / 8 + WS_MAX_COVERED_BYTES / WS_BLOCK_BYTES)
-#define WS_MAX_LIST_BYTES (WS_MAX_PATCH_BYTES * 4 * 10 + WS_MAX_TASKS * 8)
+/* What a task comes to: the block's term of the digest, and how many of its changes lay past its end. */
+typedef struct {
+    uint64_t term;
+    int64_t strays;
+} ws_result;
 
+/* A GPU reads up to this much after a block, and ignores it. */
+#define WS_OVERREAD_BYTES 128
+/* The most that one patch can make, since a box takes 8 bytes or more. */
+#define WS_MAX_TASKS (WS_MAX_PATCH_BYTES / 8 + WS_MAX_COVERED_BYTES / WS_BLOCK_BYTES)
+#define WS_MAX_LIST_BYTES (WS_MAX_PATCH_BYTES + WS_OVERREAD_BYTES + WS_MAX_PATCH_BYTES / 8 * (int)sizeof(ws_byte_box))
+
+/* The list is aligned to 8 bytes, and shorter than 2^31 bits. */
 typedef struct {
     ws_task *tasks;
-    char *list;
+    uint8_t *list;
     int64_t num_tasks, list_bytes;
 } ws_agenda;
 
-/* Checks a patch as ws_apply does, but for its digest, and adds its blocks to an agenda with that much room left. */
-ws_verdict ws_decode(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest);
+/* Adds a patch to an agenda with that much room left. It checks what ws_apply does, but for the digest and for the low
+ * bits of the gaps, which it does not read. They can put a change past the block's end, by less than its length. */
+ws_verdict ws_enlist(ws_region region, const uint8_t *patch, int64_t nbytes, ws_agenda *agenda, uint64_t *digest);

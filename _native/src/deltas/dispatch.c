@@ -36,3 +36,16 @@ __attribute__((constructor)) static void start(void) {
     for (uint64_t i = 0; i < WS_BLOCK_BYTES / 8; i++) ws_keys[i] = ws_mix(i * 0x9e3779b97f4a7c15);
     ws_delta_use_instruction_set(ws_delta_instruction_set(0));
 }
+
+uint16_t ws_runs[RUN_ORDERS][1 << RUN_BITS];
+
+__attribute__((constructor)) static void list_runs(void) {
+    for (int order = 0; order < RUN_ORDERS; order++) {
+        for (int bits = 0; bits < 1 << RUN_BITS; bits++) {
+            int ends = 0, length = 0, next;
+            while (bits >> length && (next = length + 2 * __builtin_ctz(bits >> length) + 1 + order) <= RUN_BITS)
+                ends |= 1 << ((length = next) - 1);
+            ws_runs[order][bits] = 16 * ends + length;
+        }
+    }
+}

@@ -82,11 +82,10 @@ static void append_box(ws_writer *writer, int64_t block) {
 }
 
 /* Adds the box's block that starts at byte `first`. */
-static void add_block(ws_writer *writer, int64_t first, int64_t nbytes, uint64_t sum, const ws_changes *changes) {
-    uint8_t coded[MAX_CODED_BYTES + SLACK_BYTES];
+static void add_block(ws_writer *writer, int64_t first, int64_t nbytes, uint64_t sum, const uint8_t *coded,
+                      int64_t length) {
     ws_patches *patches = writer->patches;
-    int64_t words = nbytes / width_of(ws_itemsize(writer->box.dst_dtype)), block = first / WS_BLOCK_BYTES;
-    int64_t length = ws_active_codec->encode(changes, words, coded) - coded;
+    int64_t block = first / WS_BLOCK_BYTES;
     if (!reserve(patches, 12 + MAX_BOX_BYTES + length)) {
         writer->outcome = WS_NO_MEMORY;
         return;
@@ -125,6 +124,7 @@ static void fill(const ws_copy *copy, char *baseline, int64_t first) {
 
 static void scan_copy(ws_writer *writer, const ws_copy *copy, char *baseline, ws_changes *changes) {
     _Alignas(LINE_BYTES) char stage[STAGE_BYTES];
+    uint8_t coded[MAX_CODED_BYTES + SLACK_BYTES];
     int64_t size = ws_itemsize(copy->dst_dtype), total = bytes_of(copy), first = 0;
     if (!total) return;
     ws_copy source = merged(copy, copy->src_strides);
@@ -136,7 +136,8 @@ static void scan_copy(ws_writer *writer, const ws_copy *copy, char *baseline, ws
         if (now == stage) ws_copy_pack(copy, src, stage, first / size, smaller(total - first, STAGE_BYTES) / size);
         uint64_t sum = baseline ? ws_active_codec->compare(now, baseline + first, nbytes, width_of(size), changes)
                                 : ws_active_codec->sum(now, nbytes);
-        add_block(writer, first, nbytes, sum, changes);
+        int64_t length = ws_active_codec->encode(changes, nbytes / width_of(size), coded) - coded;
+        add_block(writer, first, nbytes, sum, coded, length);
     }
     if (baseline && first < total) fill(copy, baseline, first);
 }
@@ -151,22 +152,17 @@ ws_outcome ws_scan(const ws_copy *copies, int64_t count, const int64_t *baseline
     return end_piece(&writer);
 }
 
-WS_INLINE void widen(const char *words, ws_changes *changes, int width) {
-    for (int64_t i = 0, count = changes->count; i < count; i++) changes->by[i] = load_word(words + i * width, width);
-    memcpy(changes->at, words + (changes->count * width + 1) / 2 * 2, 2 * changes->count);
-}
-
-ws_outcome ws_encode(const ws_copy *copies, int64_t count, const ws_finding *findings, const char *list,
-                     ws_patches *patches) {
-    ws_writer writer = begin_piece(copies, count, list, patches);
-    ws_changes changes;
+ws_outcome ws_assemble(const ws_copy *copies, int64_t count, const ws_finding *findings, const uint8_t *coded,
+                       ws_patches *patches) {
+    static const uint8_t UNCHANGED = 0;
+    ws_writer writer = begin_piece(copies, count, coded, patches);
     for (const ws_copy *copy = copies; copy < copies + count; copy++) {
-        int64_t total = bytes_of(copy), width = width_of(ws_itemsize(copy->dst_dtype));
+        int64_t total = bytes_of(copy);
         begin_box(&writer, copy);
         for (int64_t first = 0; first < total && writer.outcome == WS_ENCODED; first += WS_BLOCK_BYTES, findings++) {
-            changes.count = findings->changes;
-            if (changes.count) BY_WIDTH(width, widen, list + findings->offset, &changes);
-            add_block(&writer, first, smaller(total - first, WS_BLOCK_BYTES), findings->sum, &changes);
+            int64_t nbytes = smaller(total - first, WS_BLOCK_BYTES), length = coded ? findings->nbytes : 0;
+            if (length) add_block(&writer, first, nbytes, findings->sum, coded + findings->offset, length);
+            else add_block(&writer, first, nbytes, findings->sum, &UNCHANGED, 1);
         }
     }
     return end_piece(&writer);

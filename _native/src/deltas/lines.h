@@ -6,10 +6,11 @@
  *   total(sums)
  *   differing(line, other)            a bit for each byte that differs
  *   stream(line, target)              where `target` is aligned
+ *   nth_bit(word, n)                  where the set bit is that has n others below it
  *   supported() */
 #pragma once
 
-#include "bits.h"
+#include "skim.h"
 
 #define BLOCK_LINES (WS_BLOCK_BYTES / LINE_BYTES)
 #define KEYS(line) (ws_keys + (line) * (LINE_BYTES / 8))
@@ -117,4 +118,5 @@ TARGET static const uint8_t *decode(const uint8_t *in, const uint8_t *end, int64
     return decode_block(in, end, words, changes);
 }
 
-#define DEFINE_CODEC(name) const ws_codec ws_codec_##name = {#name, supported, sum, compare, rebuild, encode, decode};
+#define DEFINE_CODEC(name) \
+    const ws_codec ws_codec_##name = {#name, supported, sum, compare, rebuild, encode, decode, skim};

@@ -30,5 +30,10 @@ WS_INLINE uint64_t differing(const char *line, const char *other) {
 
 WS_INLINE void stream(const char *line, char *target) { memcpy(target, line, LINE_BYTES); }
 
+WS_INLINE int nth_bit(uint64_t word, int n) {
+    while (n--) word &= word - 1;
+    return __builtin_ctzll(word);
+}
+
 #include "lines.h"
 DEFINE_CODEC(portable)

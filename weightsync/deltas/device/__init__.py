@@ -1,1 +1,1 @@
-"""Deltas in GPU memory. The GPU compares, digests and scatters, and the host codes the bits."""
+"""Deltas in GPU memory. The GPU does all the work on values and changes, and the host joins and finds blocks."""

@@ -9,9 +9,8 @@ import numpy as np
 
 from weightsync._native import deltas as native
 from weightsync._native import kernels
-from weightsync.deltas.device import stream
 from weightsync.deltas.pieces import ALIGNMENT, Pieces
-from weightsync.engine.device import chunks
+from weightsync.engine.device import block_stream, chunks
 from weightsync.engine.device.program import Program
 from weightsync.engine.gpus import Mark
 from weightsync.places import Place
@@ -56,7 +55,7 @@ class Ferry:
         if not (self._source and self._program):
             kernels.run(self._packing[self._pieces.rows(first, stop)])
             return
-        on = stream.of(self._source).stream
+        on = block_stream.of(self._source).stream
         try:
             for piece in range(first, stop):
                 self._program.run(on, piece)

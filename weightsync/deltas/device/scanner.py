@@ -3,7 +3,7 @@
 import numpy as np
 
 from weightsync._native import deltas as native
-from weightsync.deltas.device import table
+from weightsync.deltas.device import codes, kernel, table
 from weightsync.deltas.device.workspace import Workspace
 from weightsync.deltas.pieces import ALIGNMENT, Ints, Pieces
 from weightsync.engine.device.program import Program
@@ -14,9 +14,10 @@ BATCH_BYTES = 32 << 20
 
 
 class DeviceScanner:
-    """Making one compiles kernels. A batch then takes a launch for each pair of dtypes, and allocates nothing there.
+    """Making one compiles kernels. A batch takes a launch for each pair of dtypes and one more, and allocates nothing.
 
-    Its part of the workspace has the length of the list, the findings, the list, and on the GPU the stage.
+    Its part of the workspace has the lengths of the list and of the coded blocks, the findings, and those blocks. On
+    the GPU the tallies and the list follow, and the stage lies where the blocks will, since the scan ends first.
     """
 
     def __init__(self, device: Device, pieces: Pieces, baselines: Ints | None, owner: object) -> None:
@@ -33,11 +34,16 @@ class DeviceScanner:
         def room(totals: Ints) -> int:
             return -(-int((totals[self._reach] - totals[each]).max(initial=0)) // ALIGNMENT) * ALIGNMENT
 
-        self._list_at = ALIGNMENT + room(built.blocks * native.FINDING_BYTES)
-        self._stage_at = self._list_at + room(built.list_bytes) * self._has_baseline
-        self._space = Workspace.of(device, self._stage_at + room(built.stage_bytes), self._stage_at)
+        self._coded_at = ALIGNMENT + room(built.blocks * native.FINDING_BYTES)
+        coded_bytes, list_bytes = (room(most) * self._has_baseline for most in (built.coded_bytes, built.list_bytes))
+        self._tallies_at = self._coded_at + max(coded_bytes, room(built.stage_bytes))
+        self._list_at = self._tallies_at + room(built.blocks * table.TALLY_BYTES)
+        # `codes._peek` reads one integer more than it needs.
+        self._space = Workspace.of(device, self._list_at + list_bytes + 8, self._coded_at + coded_bytes)
         for launch in built.launches:
-            self._space.launch("scan", 0, [0] * 8, table.settings(launch.dtypes))
+            self._space.launch(kernel.scan, 0, [0] * 9, table.settings(launch.dtypes))
+        if self._has_baseline:
+            self._space.launch(codes.encode, 0, [0] * 4, table.ENCODE_SETTINGS)
 
     def run(self, first: int, stop: int, compare: bool = True) -> list[list[bytes] | None]:
         self._pieces.rows(first, stop)
@@ -53,17 +59,22 @@ class DeviceScanner:
 
     def _launch(self, first: int, stop: int, mode: int) -> None:
         built, space, rows = self._table, self._space, self._words.data_ptr()
-        space.pinned[:8] = 0
-        space.upload(0, 8)
-        stage = space.scratch + self._stage_at - int(built.stage_bytes[first])
+        space.pinned[:16] = 0
+        space.upload(0, 16)
+        stage = space.scratch + self._coded_at - int(built.stage_bytes[first])
         for piece in range(first, stop):
             self._staging.run(space.stream, piece, dst_base=stage)
-        findings = space.scratch + ALIGNMENT - int(built.blocks[first]) * native.FINDING_BYTES
-        shared = mode, stage, findings, space.scratch, space.scratch + self._list_at
+        findings, tallies = space.scratch + ALIGNMENT, space.scratch + self._tallies_at
+        before = int(built.blocks[first])
+        by_block = findings - before * native.FINDING_BYTES, tallies - before * table.TALLY_BYTES
+        shared = mode, stage, *by_block, space.scratch, space.scratch + self._list_at
         for dtypes, programs_at, starts in built.launches:
             if programs := starts[stop] - starts[first]:
                 arguments = rows, built.width, rows + 8 * (programs_at + 2 * starts[first]), *shared
-                space.launch("scan", programs, arguments, table.settings(dtypes))
+                space.launch(kernel.scan, programs, arguments, table.settings(dtypes))
+        if mode == table.COMPARE:
+            addresses = tallies, findings, space.scratch + 8, space.scratch + self._coded_at
+            space.launch(codes.encode, int(built.blocks[stop]) - before, addresses, table.ENCODE_SETTINGS)
 
     def _collect(self, first: int, stop: int, mode: int) -> list[list[bytes] | None]:
         space, edges, blocks = self._space, self._pieces.edges, self._table.blocks
@@ -72,10 +83,10 @@ class DeviceScanner:
             return [None] * (stop - first)
         *findings, end = (ALIGNMENT + (blocks[first : stop + 1] - blocks[first]) * native.FINDING_BYTES).tolist()
         space.download(0, end)
-        if list_bytes := int(space.pinned[:8].view(np.int64)[0]):
-            space.download(self._list_at, list_bytes)
+        if coded_bytes := int(space.pinned[8:16].view(np.int64)[0]):
+            space.download(self._coded_at, coded_bytes)
         pinned = space.pinned.ctypes.data
-        listed = pinned + self._list_at if mode == table.COMPARE else 0
+        coded = pinned + self._coded_at if mode == table.COMPARE else 0
         return [
-            self._copies.encode(edges[i], edges[i + 1], pinned + at, listed) for i, at in enumerate(findings, first)
+            self._copies.assemble(edges[i], edges[i + 1], pinned + at, coded) for i, at in enumerate(findings, first)
         ]

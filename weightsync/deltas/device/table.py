@@ -6,6 +6,11 @@ A table is 64-bit words: a row for each copy, and then a block's number and its 
 
 The kernel reads only rows of whole, aligned vectors. Any other copy is first packed into a stage by the engine's
 kernel, and its `src` is an offset there.
+
+For `codes.encode`, the scan lists a block's changes as words, and from the next even byte on their places as u16. It
+also leaves a tally of 64-bit words:
+
+    changes | their address | the block's words | the bytes of a word
 """
 
 from typing import NamedTuple
@@ -19,7 +24,8 @@ from weightsync.deltas.pieces import Ints, Pieces
 from weightsync.engine.device import table as moves
 
 VOUCH, FILL, COMPARE = range(3)
-PATCH_SETTINGS = {"num_warps": 8}
+TALLY_BYTES = 32
+ENCODE_SETTINGS, PATCH_SETTINGS = {"num_warps": 4}, {"num_warps": 8}
 
 
 class Launch(NamedTuple):
@@ -38,10 +44,11 @@ class Table(NamedTuple):
     staging: records.Copies
     staging_pieces: Ints
     blocks: Ints
-    """Like the next two, a running total before each piece, and after the last."""
+    """Like the next three, a running total before each piece, and after the last."""
     stage_bytes: Ints
     list_bytes: Ints
-    """If every word changes."""
+    coded_bytes: Ints
+    """Both if every word changes, and as far as it can."""
 
 
 def settings(dtypes: tuple[int, int]) -> dict[str, int]:
@@ -75,7 +82,9 @@ def build(pieces: Pieces, baselines: Ints) -> Table:
         numbers = np.flatnonzero((dtypes == (src, dst)).all(axis=1)[owners])
         launches.append(Launch((src, dst), sum(map(len, parts)), numbers.searchsorted(firsts[pieces.edges]).tolist()))
         parts.append(np.column_stack([numbers, owners[numbers]]).ravel())
-    totals = firsts, stage_offsets, _totals(words * (widths + 2) + 8 * blocks)
+    # A word's sign and gap take at most 3 bits, and its magnitude twice its own. The rest is for heads and padding.
+    most_bytes = words * (widths + 2) + 8 * blocks, words * (16 * widths + 3) // 8 + 24 * blocks
+    totals = firsts, stage_offsets, *map(_totals, most_bytes)
     staging = pieces.packing(stage_offsets[:-1])[is_staged], pieces.numbers()[is_staged]
     return Table(np.concatenate(parts), rows.shape[1], launches, *staging, *(each[pieces.edges] for each in totals))
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightsync._native import deltas as native
-from weightsync.deltas.device import stream
+from weightsync.engine.device import block_stream
 from weightsync.engine.gpus import Device, Mark
 from weightsync.engine.memory import DeviceMapping
 from weightsync.errors import TransportError
@@ -38,7 +38,7 @@ class Workspace:
     pinned: NDArray[np.uint8]
 
     def __init__(self, device: Device) -> None:
-        self._device, self._launcher = device, stream.of(device)
+        self._device, self._launcher = device, block_stream.of(device)
         self.stream = self._launcher.stream
         self._keys = device.upload(native.KEYS.copy())
         self._turn = threading.Lock()
@@ -68,8 +68,8 @@ class Workspace:
                 Mark(self._device, self.stream).outlast()
                 raise
 
-    def launch(self, name: str, programs: int, arguments: Sequence[int], settings: Mapping[str, int]) -> None:
-        self._launcher.launch(name, programs, self._keys, arguments, settings)
+    def launch(self, kernel: object, programs: int, arguments: Sequence[int], settings: Mapping[str, int]) -> None:
+        self._launcher.run(kernel, programs, self._keys, arguments, settings)
 
     def upload(self, offset: int, nbytes: int) -> None:
         """From `pinned` to the same offset in `scratch`."""

@@ -1,7 +1,10 @@
-"""The stream on which a real GPU quantises. It is not the engine's, whose transfers would queue behind it."""
+"""The stream on which a real GPU works on blocks: those of FP8, and those of deltas.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+It is not the engine's, whose transfers would queue behind it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -16,10 +19,15 @@ class BlockStream:
     def __init__(self, device: "CudaDevice") -> None:
         self._device, self.stream = device, device.new_stream()
 
+    def run(
+        self, kernel: Any, programs: int, first: torch.Tensor, arguments: Sequence[int], settings: Mapping[str, int]
+    ) -> None:
+        """With no programs it only compiles and loads the kernel. The caller keeps `first` until it has run."""
+        self._device.run(self.stream, kernel[(programs,)], first, *arguments, **settings)
+
     def launch(self, words: torch.Tensor, programs: int, arguments: Sequence[int], constants: dict[str, int]) -> None:
-        """With no programs it only compiles and loads the kernel. The caller keeps `words` until it has run."""
-        launcher = block_kernel.quantise[(programs,)]
-        self._device.run(self.stream, launcher, words, *arguments, **constants, **block_table.options(constants))
+        """Runs the kernel that quantises."""
+        self.run(block_kernel.quantise, programs, words, arguments, constants | block_table.options(constants))
 
 
 _streams: dict[Device, BlockStream] = {}
