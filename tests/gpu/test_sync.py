@@ -235,6 +235,18 @@ def test_the_steady_state_of_deltas_allocates_nothing(channel, emulated):
     assert not calls["allocate"] and not calls["pinned"]
 
 
+@pytest.mark.parametrize("delta", [False, True])
+def test_pieces_are_relayed_from_gpu_to_gpu_and_checked_there(channel, gpu, delta, caplog):
+    source, served = put(gpu, trained(0)), [put(gpu, blank(dtype=torch.bfloat16)) for _ in range(2)]
+    sender = channel.sender(source, transport="tcp", delta=delta, min_replicas=2)
+    receivers = [channel.receiver(each, transport="tcp") for each in served]
+    for seed in (1, 2):
+        train(gpu, source, seed)
+        assert deliver(sender, *receivers).nbytes == sum(each.nbytes for each in served[0].values())
+        assert_serves([get(gpu, each) for each in served], seed, torch.float32)
+    assert "must be sent dense" not in caplog.text
+
+
 def steady_calls(channel, emulated, syncs, delta):
     sender = channel.sender(put(emulated, trained(1)), delta=delta)
     receiver = channel.receiver(put(emulated, blank(dtype=torch.half)))
