@@ -1,8 +1,8 @@
-"""Finds the transformers config of a model, however the user named it, and builds the model without data."""
+"""Finds the files and the transformers config of a model, however the user named it, and builds it without data."""
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -29,6 +29,28 @@ def locate(model: str, folder: Path = Path()) -> str:
     if _HUB_ID.fullmatch(model) and not (model.endswith(_FILE_SUFFIXES) or in_local_folder or path.exists()):
         return model
     return str(path.absolute())
+
+
+def download(hub_id: str, patterns: Sequence[str]) -> Path:
+    """The folder in the hub's cache that has the model's top-level files with such names."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"could not download {hub_id} from the Hugging Face hub, and it is not a local path. Check the name, "
+            f"run `hf auth login` if the model is gated, or give a local copy's path. ({reason})"
+        ) from None
+
+
+def cached(hub_id: str, revision: str | None = None) -> Path | None:
+    """The model's folder in the hub's cache, if any of it has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(hub_id, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def model_config(model: str | Path | Mapping[str, Any], folder: Path = Path()) -> "PreTrainedConfig":

@@ -1,22 +1,20 @@
 """The names, shapes and dtypes of a checkpoint's tensors. No values are read."""
 
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 
 from weightsync.errors import PlanError, UsageError
-from weightsync.models import locate, meta_model, model_config
+from weightsync.models import cached, locate, meta_model, model_config
 from weightsync.shard import with_scales
 from weightsync.weights import Weights, shards
+from weightsync.weights.files import listing
 
 Checkpoint: TypeAlias = str | os.PathLike[str] | Weights
 
-_INDEX = "model.safetensors.index.json"
-_MAX_HEADER_BYTES = 100_000_000  # As in the safetensors library.
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -46,40 +44,15 @@ def read(checkpoint: Checkpoint) -> dict[str, Spec]:
 
 
 def _from_files(path: Path) -> dict[str, Spec]:
-    try:
-        if (path / _INDEX).is_file():  # Beside an index there may be a second copy of the model, under other names.
-            files = [
-                path / name for name in sorted(set(json.loads((path / _INDEX).read_bytes())["weight_map"].values()))
-            ]
-        else:
-            files = [path] if path.suffix == ".safetensors" else sorted(path.glob("*.safetensors"))
-        headers = [_header(file) for file in files]
-        return {
-            name: _spec(name, entry["shape"], entry["dtype"])
-            for header in headers
-            for name, entry in header.items()
-            if name != "__metadata__"
-        }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise PlanError(f"{path}: cannot read its safetensors headers ({error!r}); download it again") from None
-
-
-def _header(file: Path) -> Any:
-    with file.open("rb") as stream:
-        nbytes = int.from_bytes(stream.read(8), "little")
-        if nbytes > _MAX_HEADER_BYTES:
-            raise ValueError(f"{file.name} does not start with a header")
-        return json.loads(stream.read(nbytes))
+    return {name: _spec(name, each.shape, each.dtype) for name, each in listing(path).items()}
 
 
 def _from_hub(hub_id: str) -> dict[str, Spec]:
-    from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+    from huggingface_hub import get_safetensors_metadata
     from huggingface_hub.errors import NotASafetensorsRepoError
 
-    if isinstance(config := try_to_load_from_cache(hub_id, "config.json"), str):
-        folder = Path(config).parent
-        if any(folder.glob("*.safetensors")):
-            return _from_files(folder)
+    if (folder := cached(hub_id)) and any(folder.glob("*.safetensors")):
+        return _from_files(folder)
     try:
         files = get_safetensors_metadata(hub_id).files_metadata.values()
     except NotASafetensorsRepoError:
@@ -104,7 +77,7 @@ def _from_config(located: str) -> dict[str, Spec]:
         raise PlanError(str(error)) from None
 
 
-def _spec(name: str, shape: list[int], dtype: str) -> Spec:
+def _spec(name: str, shape: Sequence[int], dtype: str) -> Spec:
     if not hasattr(torch, _DTYPES.get(dtype, "")):
         raise PlanError(f"{name}: the checkpoint has it as {dtype}, which cannot be synced; use one of {list(_DTYPES)}")
     return Spec(tuple(shape), getattr(torch, _DTYPES[dtype]))

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 
 from weightsync.errors import PlanError
 from weightsync.fp8 import SCALE_SUFFIX
-from weightsync.weights import shards
+from weightsync.models import cached
+from weightsync.weights.expected import named_class, tied_shards
+from weightsync.weights.files import listing
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -18,8 +19,7 @@ Shapes = dict[str, tuple[int, ...]]
 def shapes(model_config: Any) -> Shapes:
     """As a transformers trainer names them. Only for a model that transformers lacks are the files asked."""
     config = model_config.hf_config
-    kinds = (getattr(transformers, name, None) for name in config.architectures or ())
-    if kind := next(filter(None, kinds), None):
+    if kind := named_class(config):
         return _of_model(kind, config)
     if found := _of_files(model_config):
         return found
@@ -35,25 +35,11 @@ def _of_model(kind: Any, config: Any) -> Shapes:
     config = copy.deepcopy(config) if type(config) is kind.config_class else kind.config_class(**config.to_dict())
     with torch.device("meta"):
         model = kind(config)
-    # A tied weight is in a checkpoint once, under its first name.
-    first = {}
-    for shard in reversed(shards(model)):
-        view = shard.tensor
-        first[view.untyped_storage()._cdata, view.storage_offset(), view.shape, view.stride()] = shard
-    return {shard.name: shard.shape for shard in reversed(first.values())}
+    return {first.name: first.shape for first, *_ in tied_shards(model)}
 
 
 def _of_files(model_config: Any) -> Shapes:
-    folder = Path(model_config.model)
-    if not folder.is_dir():
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = try_to_load_from_cache(model_config.model, "config.json", revision=model_config.revision)
-        if not isinstance(cached, str):
-            return {}
-        folder = Path(cached).parent
-    found = {}
-    for path in sorted(folder.glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:
-            found.update({name: tuple(file.get_slice(name).get_shape()) for name in file.keys()})  # noqa: SIM118
-    return {name: shape for name, shape in found.items() if not name.endswith(SCALE_SUFFIX)}
+    local = Path(model_config.model)
+    folder = local if local.is_dir() else cached(model_config.model, model_config.revision)
+    found = listing(folder) if folder else {}
+    return {name: each.shape for name, each in found.items() if not name.endswith(SCALE_SUFFIX)}

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
@@ -16,7 +15,7 @@ from transformers import (
 from weightsync.errors import UsageError
 from weightsync.job.config import JobConfig
 from weightsync.job.tasks import Count, Sums, Task
-from weightsync.models import model_config
+from weightsync.models import download, model_config
 
 # Hub repositories often hold the same weights in several other formats.
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
@@ -63,18 +62,10 @@ def _find_checkpoint(model: str) -> tuple[str, Path] | tuple[None, None]:
     if path.is_file():
         beside_weights = path.name == "config.json" and any(path.parent.glob("*.safetensors"))
         return (str(path.parent), path.parent) if beside_weights else (None, None)
-    folder = path if path.is_absolute() else _download(model)
+    folder = path if path.is_absolute() else download(model, _HUB_FILES)
     if not any(folder.glob("*.safetensors")):
         raise UsageError(
             f"model: {folder} has no safetensors weights; download them (`weightsync run --prepare` does, for a "
             "hub id), or give the path of its config.json to start from random weights"
         )
     return model, folder
-
-
-def _download(hub_id: str) -> Path:
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=_HUB_FILES))
-    except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(f"model: could not download {hub_id}; retry, or give a local copy's path ({reason})") from None

@@ -13,7 +13,7 @@ from weightsync.bench import hosts
 from weightsync.bench.errors import BenchError
 from weightsync.bench.vllm.report import Report, Settings
 from weightsync.errors import UsageError
-from weightsync.models import locate
+from weightsync.models import download, locate
 
 
 def run(model: str, rounds: int, link_mbit: int) -> Report:
@@ -47,13 +47,7 @@ def _finish(engine: "subprocess.Popen[str]") -> Report:
 def _fetch(model: str) -> Path:
     folder = Path(locate(model))
     if not folder.is_absolute():
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]))
-        except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
-            reason = str(error).strip().partition("\n")[0]
-            raise UsageError(f"--model: could not download {model}; retry, or give a local folder ({reason})") from None
+        folder = download(model, ["*.json", "*.safetensors"])
     if not ((folder / "config.json").exists() and any(folder.glob("*.safetensors"))):
         raise UsageError(f"--model: {folder} is no folder with a config.json and safetensors; give one, or a hub id")
     return folder
