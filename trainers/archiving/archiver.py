@@ -100,6 +100,16 @@ class Archiver:
 
     def finish(self) -> None:
         """Returns once the last version that was synced is committed."""
+        self._await_commit()
+        if self._keeper and not self._own.is_stopped:
+            with suppress(ArchiveError):
+                self._keeper.release()
+
+    def stop(self) -> None:
+        self._own.stop()
+        self._part.stop()
+
+    def _await_commit(self) -> None:
         own, node = self._own, self._node
         with own.changed:
             last, heard_at = own.order, node.now
@@ -120,10 +130,6 @@ class Archiver:
                     raise self._explain(order)
                 last = order
                 own.changed.wait(min(MAX_TICK_S, node.timeout_s / 8))
-
-    def stop(self) -> None:
-        self._own.stop()
-        self._part.stop()
 
     def _is_unfinished(self) -> bool:
         is_sweeping = isinstance(self._part, ArchiveLead) and self._part.is_busy

@@ -39,4 +39,6 @@ def scrubbed(config: bytes) -> bytes:
         }
 
     kept = json.loads(config, object_hook=public)
+    if not isinstance(kept, dict):
+        raise ValueError("it is no JSON object")
     return config if kept == json.loads(config) else json.dumps(kept, indent=2).encode() + b"\n"

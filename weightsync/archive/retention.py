@@ -58,6 +58,12 @@ class Inventory:
     def epoch(self) -> int:
         return max([0, *(folder.epoch for folder in self.folders)])
 
+    def idle_s(self) -> float | None:
+        """Since the last writer stored anything, unless that one has finished."""
+        if _CLAIM not in self.folders.get(Folder(0, self.epoch), {}):
+            return None
+        return max(time.time() - max(e.modified_s for entries in self.folders.values() for e in entries.values()), 0)
+
 
 class Unfit(ArchiveError):
     """A version cannot be committed as it is, however often that is tried."""
@@ -78,6 +84,10 @@ class Keeper:
         """Earlier writers commit nothing that they begin to commit after this."""
         self.objects.put(f"{Folder(0, self.epoch).key}/{_CLAIM}", b"")
         self._look()
+
+    def release(self) -> None:
+        """Says that this writer has finished."""
+        self.discard(0)
 
     def check_new(self, version: int) -> None:
         """Raises if that version or a higher one was in the archive at the last look."""

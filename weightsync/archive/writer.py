@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +78,14 @@ def commit(objects: Objects, manifest: Version) -> None:
             raise
 
 
-def write_version(
+def write_version(objects: Objects, version: int, ranks: Sequence[Iterable[Shard]], **options: Any) -> Version:
+    """`write_files`, and then `commit`."""
+    manifest = write_files(objects, version, ranks, **options)
+    commit(objects, manifest)
+    return manifest
+
+
+def write_files(
     objects: Objects,
     version: int,
     ranks: Sequence[Iterable[Shard]],
@@ -88,21 +96,21 @@ def write_version(
     extras: Mapping[str, bytes] | None = None,
     pace: Pace = bool,
 ) -> Version:
-    """Stores and commits the shards of all ranks, which are on the host, with one file's worth of memory.
+    """Stores the shards of all ranks, which are on the host, with one file's worth of memory.
 
     With `base`, a stored version of this epoch and the shards that it was made of, it is a delta.
     """
     folder = form.folder_key(version, epoch)
     earlier = _bodies(base[1]) if base else None
-    files = tuple(
-        write_file(objects, folder, body, next(earlier) if earlier else None, pace) for body in _bodies(ranks)
-    )
+    files = []
+    for body in _bodies(ranks):
+        files.append(write_file(objects, folder, body, next(earlier) if earlier else None, pace))
+        del body  # Before the next is filled.
     bases = (*base[0].bases, base[0].version) if base else ()
     others = write_extras(objects, folder, extras or {}, pace)
-    manifest = Version(version=version, step=step, epoch=epoch, bases=bases, files=files, extras=others)
+    manifest = Version(version=version, step=step, epoch=epoch, bases=bases, files=tuple(files), extras=others)
     if base:
         manifest.check_base(base[0])
-    commit(objects, manifest)
     return manifest
 
 

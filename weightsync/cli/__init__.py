@@ -15,6 +15,7 @@ from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
 from weightsync.cli.follow import follow
 from weightsync.cli.plan import plan
+from weightsync.cli.push import push
 from weightsync.cli.run import run
 from weightsync.cli.serve import serve
 from weightsync.cli.status import status
@@ -34,10 +35,17 @@ app.command()(doctor)
 app.command()(status)
 app.command()(serve)
 app.command()(follow)
+app.command()(push)
 bench.command()(vllm)
 app.add_typer(bench, name="bench")
 
-_EXTRA_WITH = {"matplotlib": "plan", "ray": "job", "safetensors": "job", "transformers": "job,plan"}
+_EXTRA_WITH = {
+    "huggingface_hub": "job",
+    "matplotlib": "plan",
+    "ray": "job",
+    "safetensors": "job",
+    "transformers": "job,plan",
+}
 
 
 def main(args: list[str] | None = None) -> None:
