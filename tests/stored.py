@@ -10,8 +10,18 @@ from safetensors import safe_open
 from xxhash import xxh3_64_intdigest
 
 from weightsync._native import deltas
+from weightsync.archive.objects import Objects
 
 PIECE = 65536
+
+
+def copied(url, folder):
+    """An archive on any store, as a folder."""
+    objects = Objects(url)
+    for entry in objects.list():
+        (folder / entry.key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / entry.key).write_bytes(objects.get(entry.key))
+    return folder
 
 
 def versions(folder):

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import re
 import secrets
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,20 @@ from prometheus_client import REGISTRY
 
 import weightsync as ws
 from tests import stored
-from tests.channels import PATIENCE_S, SHORT_S, Channel, assert_serves, blank, eventually, split, train, trained
+from tests.channels import (
+    BRIEF_S,
+    PATIENCE_S,
+    SHORT_S,
+    Channel,
+    assert_serves,
+    blank,
+    deliver,
+    eventually,
+    in_background,
+    split,
+    train,
+    trained,
+)
 from weightsync.archive.objects import Objects
 from weightsync.trainers.archiving import mail, snapshots, uploader
 
@@ -82,6 +97,7 @@ def test_ranks_store_full_versions_with_deltas_between(channel, tmp_path):
         stored.assert_holds(tmp_path, version, nudged(version))
         assert stored.manifest(tmp_path, version)["step"] == 10 * version
     assert [counted(channel, "written_versions_total", kind=kind) for kind in ("full", "delta")] == [2, 3]
+    assert counted(channel, "written_version") == 5
     assert counted(channel, "written_bytes_total") == sum(path.stat().st_size for path in tmp_path.glob("data/*/*"))
 
 
@@ -112,6 +128,52 @@ def test_deltas_that_do_not_pay_are_given_up(channel, tmp_path):
         await_version(tmp_path, sender.sync().version)
         stored.assert_holds(tmp_path, seed, source)
     assert [stored.manifest(tmp_path, version)["bases"] for version in range(1, 7)] == [[], [1], [], [], [], [5]]
+
+
+def test_a_chain_ends_when_its_deltas_have_the_size_of_its_full_version(channel, tmp_path):
+    source = {name: torch.zeros(4096, dtype=torch.int32) for name in "abcde"}
+    sender = channel.sender(source)
+    for seed in range(1, 6):
+        train({name: source[name] for name in "ab"}, seed)  # Two fifths of the weights.
+        await_version(tmp_path, sender.sync().version)
+    assert [stored.manifest(tmp_path, version)["bases"] for version in range(1, 6)] == [[], [1], [1, 2], [1, 2, 3], []]
+
+
+@pytest.mark.parametrize(("full_every", "copies", "kept"), [(1, 1, [6, 7]), (4, 2, [5, 6, 7])])
+def test_what_a_trainer_keeps_in_memory_and_in_the_store(channel, tmp_path, full_every, copies, kept):
+    ranks = split(nudged(0), 2)
+    trainers = channel.trainers(ranks, archive=ws.Archive(tmp_path, keep=2, full_every=full_every, grace=0))
+    for step in range(1, 8):
+        assign(ranks, nudged(step))
+        await_version(tmp_path, trainers.sync()[0].version)
+    assert [len(each._archiver._own._snapshots) for each in trainers] == [copies] * 2
+    trainers.close()
+    assert stored.versions(tmp_path) == kept and len(list(tmp_path.glob("data/*"))) == len(kept)
+    for version in kept:
+        stored.assert_holds(tmp_path, version, nudged(version))
+
+
+def test_an_upload_has_a_low_priority_and_waits_for_a_sync(tmp_path, monkeypatch, gate):
+    priorities, write_file = [], uploader.write_file
+
+    def watched(*args):
+        priorities.append(os.getpriority(os.PRIO_PROCESS, threading.get_native_id()))
+        return write_file(*args)
+
+    monkeypatch.setattr(uploader, "write_file", watched)
+    monkeypatch.setattr(uploader, "YIELD_S", PATIENCE_S)  # The trickle is then a stop, which needs no clock to see.
+    with Channel() as channel:
+        receiver, sender = channel.receiver(blank(), mode="inplace"), channel.sender(trained(1), archive=tmp_path)
+        deliver(sender, receiver)
+        assert gate.reached.wait(PATIENCE_S)
+        syncing = in_background(sender.sync)  # It lasts until the replica swaps.
+        eventually(lambda: not sender._archiver._own.is_between_syncs.is_set())
+        gate.set()
+        eventually(lambda: list(tmp_path.glob("data/*/*.safetensors")))
+        time.sleep(BRIEF_S)
+        assert not stored.versions(tmp_path)
+        assert receiver.swap(2) == syncing.result(PATIENCE_S).version
+    assert stored.versions(tmp_path) == [1, 2] and min(priorities) >= 10
 
 
 def test_a_slow_store_skips_versions_and_catches_up_without_another_sync(channel, tmp_path, gate):
@@ -178,6 +240,7 @@ def test_a_store_that_fails_is_logged_once_and_tried_again(channel, tmp_path, ca
     trainers.close()
     for version in (1, 2):
         stored.assert_holds(folder, version, nudged(version))
+    assert stored.manifest(folder, 2)["bases"] == []
     first, second = (each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING)
     assert "tried again" in first and "is back, with version 2" in second
 
