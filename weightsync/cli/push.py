@@ -8,17 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightsync.cli.live import NamespaceOption, StoreOption, live_store
-from weightsync.cli.output import (
-    JsonFlag,
-    as_usage,
-    console,
-    count,
-    format_bytes,
-    format_seconds,
-    print_json,
-    progress_bar,
-)
+from weightsync.cli.output import JsonFlag, as_usage, console, print_json, progress_bar
 from weightsync.errors import ArchiveError, UsageError, WeightSyncError
+from weightsync.units import count, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from weightsync.archive.retention import Keeper

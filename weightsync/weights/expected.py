@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from weightsync.models import model_config
+from weightsync.models import meta_model, model_config
 from weightsync.shard import Shard
 from weightsync.weights import shards
+
+CONFIG = "config.json"
 
 
 def named_class(config: Any) -> Any:
@@ -18,18 +20,15 @@ def named_class(config: Any) -> Any:
     return next(filter(None, (getattr(transformers, name, None) for name in config.architectures or ())), None)
 
 
-def meta_model(folder: Path) -> Any:
-    """Of a folder's config. None without one, for a model that transformers lacks, or if that is not installed."""
-    if not (folder / "config.json").is_file():
+def model_of(folder: Path) -> Any:
+    """A folder's, on the meta device. None without a config, or if transformers is missing or lacks the model."""
+    if not (folder / CONFIG).is_file():
         return None
     try:
-        import transformers
-
         config = model_config(folder)
         kind = named_class(config)
-        auto: Any = transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            return kind(config) if kind else auto.from_config(config, trust_remote_code=False)
+            return kind(config) if kind else meta_model(config)
     except Exception:  # Each model refuses a config in its own way.
         return None
 

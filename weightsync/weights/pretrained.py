@@ -17,7 +17,7 @@ from weightsync.errors import PlanError, UsageError
 from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.models import download, locate
 from weightsync.shard import BlockFP8, Shard
-from weightsync.weights.expected import meta_model, tied_shards
+from weightsync.weights.expected import model_of, tied_shards
 from weightsync.weights.files import INDEX, listing
 from weightsync.weights.scales import declared_format
 
@@ -39,9 +39,7 @@ class Pretrained:
     def open(cls, model: str) -> Self:
         """`model` is a folder, or an id on the hub. Raises `UsageError` if it is no checkpoint."""
         located = locate(model)
-        folder = (
-            Path(located) if Path(located).is_absolute() else download(located, _HUB_FILES)
-        )
+        folder = Path(located) if Path(located).is_absolute() else download(located, _HUB_FILES)
         if not folder.is_dir():
             raise UsageError(f"no checkpoint at {folder}; give a model's folder, or an id on the Hugging Face hub")
         try:
@@ -89,7 +87,7 @@ def _extras(folder: Path) -> dict[str, bytes]:
 
 def _as_loaded(tensors: dict[str, Tensor], folder: Path, settings: dict[str, Any]) -> dict[str, Tensor]:
     """A file has a tied tensor under only one name, and an old one may lack the prefix of the base model."""
-    if not (model := meta_model(folder)):
+    if not (model := model_of(folder)):
         embeddings = [name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight"))]
         is_tied = settings.get("tie_word_embeddings") and len(embeddings) == 1
         return _tied(tensors, [[*embeddings, "lm_head.weight"]] if is_tied else [])
