@@ -64,9 +64,7 @@ class Receiver:
         archive: ArchiveLike | None = None,
         follow: bool = True,
     ) -> None:
-        if not isinstance(follow, bool):
-            raise TypeError(f"follow must be True or False, not {follow!r}")
-        self._follows, archive = follow, None if archive is None else Archive.of(archive)
+        self._follows, archive = arguments.follows(follow), None if archive is None else Archive.of(archive)
         rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
         self._weights, self._watch = weights, Watch(weights)
         self._frozen = as_globs(frozen)
@@ -134,14 +132,7 @@ class Receiver:
         """
         wants = None if min_version is None else arguments.integer("min_version", min_version)
         if version is not None:
-            if min_version is not None:
-                raise ValueError("swap takes min_version or version, not both")
-            if self._follows:
-                raise ValueError(
-                    f"swap(version={version}) would be undone by the next sync; "
-                    "make the Receiver with follow=False, or use min_version="
-                )
-            wants = arguments.integer("version", version, 1)
+            wants = arguments.exact_version(version, min_version, self._follows)
         with self._turn:
             return self._meet(wants, arguments.patience_s(timeout), is_exact=version is not None)
 

@@ -61,6 +61,7 @@ class Follower:
         api_key: str | None = None,
         timeout: float = 60.0,
         archive: ArchiveLike | None = None,
+        follow: bool = True,
     ) -> None:
         if requests not in ("continue", "abort"):
             raise ValueError(f'requests must be "continue" or "abort", not {requests!r}')
@@ -68,7 +69,7 @@ class Follower:
             raise ValueError(f'mode must be "copy" or "inplace", not {mode!r}')
         if not isinstance(store, str):
             raise TypeError(f'SGLang\'s processes must reach the store, so give it as "host:port", not {store!r}')
-        self._timeout = arguments.silence_s(timeout)
+        self._timeout, self._follows = arguments.silence_s(timeout), arguments.follows(follow)
         self._engine = _Server(engine, api_key, self._timeout) if isinstance(engine, str) else _Engine(engine)
         self._directory = Directory(open_store(store, self._timeout), channel)
         self._directory.roster()
@@ -84,13 +85,17 @@ class Follower:
         """The trainer's `step` for that version."""
         names = {"channel": channel, "replica": self.replica, "checkpoint": checkpoint and os.fspath(checkpoint)}
         url = None if archive is None else Archive.of(archive).url
-        link = {"store": store, "transport": transport, "timeout": self._timeout, "archive": url}
+        link = {"store": store, "transport": transport, "timeout": self._timeout, "archive": url, "follow": follow}
         self._visit({"join": names | link | {"mode": mode, "frozen": as_globs(frozen), "padded": as_globs(padded)}})
 
     def wait(self, min_version: int, *, timeout: float | None = None) -> int:
         """Returns once `swap` has `min_version` or a newer one to serve. The engine goes on generating."""
         min_version, timeout = arguments.integer("min_version", min_version), arguments.patience_s(timeout)
         start, notice = time.monotonic(), self._notice()
+        if not self._follows:
+            if min_version > self.version:
+                raise ValueError("with follow=False, an engine changes its version only in swap(version=...)")
+            return self.version
         old_failures = notice.failures + 1  # The engine's current wait began before this one.
         while notice.ready < min_version:
             if notice.failures > old_failures and (timeout is None or notice.kind != "SyncTimeout"):
@@ -105,27 +110,23 @@ class Follower:
             notice = self._notice()
         return notice.ready
 
-    def swap(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
+    def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
         """Serves the newest whole version, and returns its number. The engine is paused only if there is a new one.
 
         It waits, as `Receiver.swap` does, only if the weights are older than `min_version`. If a load fails, the engine
-        stays paused until a later one succeeds.
+        stays paused until a later one succeeds. With follow=False it takes `version`, and pauses for the whole load.
         """
+        if version is not None:
+            version = arguments.exact_version(version, min_version, self._follows)
+            if version != self.version or self._torn:
+                self._load(version, {"version": version, "timeout": arguments.patience_s(timeout)})
+            return self.version
         ready = self.wait(min_version or 0, timeout=timeout)
-        if self._torn and ready <= self._torn:
-            raise WeightSyncError(f"a load failed, so the engine stays paused; call swap({self._torn + 1})")
+        if self._torn and (ready <= self._torn or not self._follows):
+            remedy = f"swap({self._torn + 1})" if self._follows else "swap(version=...)"
+            raise WeightSyncError(f"a load failed, so the engine stays paused; call {remedy}")
         if ready > self.version:
-            self._engine.call("pause_generation", mode=self._pause)
-            self._torn = ready
-            self._engine.call("begin_weight_update", selector="target")
-            try:
-                self._handle({"swap": ready})
-                notice = self._notice()
-                self._handle({}, weight_version=str(notice.version), flush_cache=self._flush)
-            finally:
-                self._engine.call("end_weight_update")
-            self._torn, self.version, self.step = 0, notice.version, notice.step
-            self._resume()
+            self._load(ready, {"min_version": ready})
         return self.version
 
     def close(self) -> None:
@@ -139,6 +140,21 @@ class Follower:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _load(self, version: int, swap: dict[str, Any]) -> None:
+        """`swap` has the arguments for each rank's receiver."""
+        self._notice()  # It raises, before the pause, if this Follower is of no more use.
+        self._engine.call("pause_generation", mode=self._pause)
+        self._torn = version
+        self._engine.call("begin_weight_update", selector="target")
+        try:
+            self._handle({"swap": swap})
+            notice = self._notice()
+            self._handle({}, weight_version=str(notice.version), flush_cache=self._flush)
+        finally:
+            self._engine.call("end_weight_update")
+        self._torn, self.version, self.step = 0, notice.version, notice.step
+        self._resume()
 
     def _visit(self, payload: dict[str, Any]) -> None:
         """A request that changes no weights. SGLang still unpacks and repacks them around it, so nothing may run."""

@@ -55,7 +55,7 @@ def handle(context: Any, payload: dict[str, Any]) -> None:
         elif "swap" in payload:
             if HANDLER not in context.state:
                 raise errors.WeightSyncError("this engine has joined no channel; make a new Follower")
-            context.state[HANDLER].swap(payload["swap"])
+            context.state[HANDLER].swap(**payload["swap"])
 
 
 class _Rank:
@@ -77,11 +77,11 @@ class _Rank:
         except BaseException:
             self._receiver.close()
             raise
-        if self._key:
+        if self._key and options["follow"]:
             threading.Thread(target=self._watch, name="weightsync-sglang", daemon=True).start()
 
-    def swap(self, min_version: int) -> None:
-        version = self._receiver.swap(min_version)
+    def swap(self, **arguments: Any) -> None:
+        version = self._receiver.swap(**arguments)
         self._publish(version=version, step=self._receiver.step)
 
     def close(self) -> None:

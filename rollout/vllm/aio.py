@@ -39,8 +39,10 @@ class AsyncFollower:
     def pause_seconds(self) -> float:
         return self._follower.pause_seconds
 
-    async def swap(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
-        return await self._run(lambda: self._follower.swap(min_version, timeout=timeout))
+    async def swap(
+        self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        return await self._run(lambda: self._follower.swap(min_version, version=version, timeout=timeout))
 
     async def wait(self, min_version: int, *, timeout: float | None = None) -> int:
         return await self._run(lambda: self._follower.wait(min_version, timeout=timeout))

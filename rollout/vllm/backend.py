@@ -127,7 +127,13 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
             raise WeightSyncError("this engine has joined no channel; call init_weight_transfer_engine first")
         if internals.are_weights_asleep():
             raise WeightSyncError(_ASLEEP)
-        self._receiver.swap(self._next(self._load.min_version), timeout=self._load.timeout)
+        version, timeout = self._load.min_version, self._load.timeout
+        if not self._join or self._join.follow:
+            self._receiver.swap(self._next(version), timeout=timeout)
+        elif version != self._receiver.version:
+            self._receiver.swap(version=version, timeout=timeout)
+        else:
+            raise WeightSyncError(f"version {version} cannot be loaded twice in a row; swap to another one first")
         self._reload.finish()
         self._version, self._step = self._receiver.version, self._receiver.step
 
@@ -227,6 +233,7 @@ class _Receiver(Receiver):
             mode=join.mode,
             timeout=join.timeout,
             archive=join.archive,
+            follow=join.follow,
         )
 
     def peek(self, min_version: int, waited_s: float, timeout_s: float | None) -> int:

@@ -60,11 +60,14 @@ class Follower:
         keep_cache: bool = False,
         timeout: float = 60.0,
         archive: ArchiveLike | None = None,
+        follow: bool = True,
     ) -> None:
         if requests not in _PAUSE_MODES:
             raise ValueError(f'requests must be "continue", "finish" or "abort", not {requests!r}')
         if mode not in ("copy", "inplace"):
             raise ValueError(f'mode must be "copy" or "inplace", not {mode!r}')
+        if not arguments.follows(follow) and mode == "inplace":
+            raise ValueError('follow=False needs mode="copy", or a version that is not there would spoil the weights')
         timeout = arguments.silence_s(timeout)
         self._control = _control(engine, replica, timeout)
         if not (store is None or isinstance(store, str) or self._control.is_local()):
@@ -87,6 +90,7 @@ class Follower:
             timeout,
             self._control.world_size(),
             None if archive is None else Archive.of(archive).url,
+            follow,
         )
         self._notice, self._calls = Notice(), 0
         self._lock = threading.RLock()
@@ -103,14 +107,20 @@ class Follower:
         """The trainer's `step` for that version."""
         return self._notice.step
 
-    def swap(self, min_version: int | None = None, *, timeout: float | None = None) -> int:
+    def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
         """Serves the newest whole version, and returns its number. The engine is paused only if there is a new one.
 
         It waits, as `Receiver.swap` does, only if the weights are older than `min_version`. If a load fails, the engine
-        stays paused until a later one succeeds.
+        stays paused until a later one succeeds. With follow=False it takes `version`, and pauses for the whole load.
         """
         with self._turn():
-            wanted = self._await(min_version, timeout)
+            if version is None:
+                wanted = self._await(min_version, timeout)
+            else:
+                version = arguments.exact_version(version, min_version, self._join.follow)
+                timeout = arguments.patience_s(timeout)
+                self._peek(None)
+                wanted = version if version != self.version or self._notice.is_torn else 0
             if wanted and self._is_held():
                 raise WeightSyncError(
                     "the engine is asleep or paused, so nothing was written; use wake() for a sleeper"
@@ -230,7 +240,9 @@ class Follower:
         timeout, start = arguments.patience_s(timeout), time.monotonic()
         if wanted <= self.version and not (min_version is not None and self._notice.is_torn):
             # As a Receiver does, it says nothing of the trainer's troubles to a caller who is content.
-            return self._peek(wanted, is_content=True)
+            return self._peek(wanted if self._join.follow else None, is_content=True)
+        if not self._join.follow:
+            raise ValueError("with follow=False, an engine changes its version only in swap(version=...)")
         delay_s, begun = _FIRST_POLL_S, 0
         while not (ready := self._peek(wanted, time.monotonic() - start, timeout)):
             rest_until = min(time.monotonic() + _IDLE_POLL_S, math.inf if timeout is None else start + timeout)

@@ -29,6 +29,7 @@ class Join:
     timeout: float = 60.0
     world_size: int | None = None  # The workers of a dense model do not know of their data-parallel siblings.
     archive: str | None = None
+    follow: bool = True
 
     call: int = field(default=0, compare=False)
     min_version: int | None = field(default=None, compare=False)
@@ -41,7 +42,7 @@ class Join:
 class Load:
     """`update_info`."""
 
-    min_version: int = 0
+    min_version: int = 0  # For a replica that does not follow, it is the very version.
     timeout: float | None = None
     call: int = 0
     is_void: bool = False  # It only ends an update that was left open.

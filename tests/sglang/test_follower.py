@@ -215,3 +215,15 @@ def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
         assert swap_under_a_request(url, store, "aborted", 4, requests="abort")["finish_reason"]["type"] == "abort"
         assert swap_under_a_request(url, store, "continued", 2)["completion_tokens"] == LONG
         assert scores(post(f"{url}/generate", QUESTION)) == second
+
+
+def test_a_pinned_engine_goes_back_and_forth_in_the_archive(llama, store, tmp_path):
+    folder, expected = llama
+    for model, _ in expected:
+        with ws.Sender(model, archive=tmp_path, min_replicas=0) as sender:
+            sender.sync()
+    pinned = {"store": store, "archive": tmp_path, "follow": False}
+    with running(folder, load_format="dummy") as engine, Follower(engine, **pinned) as follower:
+        for version in 2, 1, 1:
+            assert follower.swap(version=version) == follower.swap() == version
+            assert scores(engine.generate(**QUESTION)) == expected[version - 1][1]

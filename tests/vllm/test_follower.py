@@ -35,6 +35,20 @@ def test_the_prefix_cache_is_reset_unless_it_is_to_be_kept(keep_cache, llm, moe,
         assert ask(llm, is_cached=False) == moe.answers[1]
 
 
+def test_a_pinned_engine_goes_back_and_forth_in_the_archive(llm, moe, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("WEIGHTSYNC_CACHE", str(tmp_path / "cache"))
+    for seed in 0, 1:
+        moe.train(seed)
+        with ws.Sender(moe.model, archive=tmp_path / "archive", min_replicas=0) as sender:
+            sender.sync()
+    with Follower(llm, store=store, archive=tmp_path / "archive", follow=False) as follower:
+        for version in 2, 1, 1:
+            assert (follower.swap(version=version), ask(llm)) == (version, moe.answers[version - 1])
+        with pytest.raises(ws.SyncTimeout):
+            follower.swap(version=3, timeout=1)
+        assert (follower.swap(), ask(llm)) == (1, moe.answers[0])
+
+
 def test_a_failed_reset_is_reported_and_the_old_version_keeps_serving(llm, moe, sender, store, monkeypatch):
     with Follower(llm, store=store) as follower:
         follower.swap(sender.sync().version)

@@ -44,3 +44,21 @@ def _seconds(timeout: object) -> float:
     if math.isnan(timeout):
         raise ValueError("timeout must be a number of seconds, not nan")
     return float(timeout)
+
+
+def follows(follow: bool) -> bool:
+    if not isinstance(follow, bool):
+        raise TypeError(f"follow must be True or False, not {follow!r}")
+    return follow
+
+
+def exact_version(version: int, min_version: int | None, follow: bool) -> int:
+    """The `version` of a `swap`."""
+    if min_version is not None:
+        raise ValueError("swap takes min_version or version, not both")
+    if follow:
+        raise ValueError(
+            f"swap(version={version}) would be undone by the next sync; "
+            "give the constructor follow=False, or use min_version="
+        )
+    return integer("version", version, 1)

@@ -20,6 +20,7 @@ def follow(
     frozen: Annotated[list[str] | None, typer.Option(help="A glob of names that no trainer sends.")] = None,
     replica: Annotated[str | None, typer.Option(help="The name under which trainers report the server.")] = None,
     timeout: Annotated[float, typer.Option(help="How long a peer may be silent, in seconds.")] = 60.0,
+    archive: Annotated[str | None, typer.Option(help="An archive to load from while no trainer is live.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Swap each version of a channel into a vLLM server, until the trainer finishes."""
@@ -31,7 +32,9 @@ def follow(
 
         options: dict[str, Any] = {"requests": requests, "mode": mode, "keep_cache": keep_cache, "timeout": timeout}
         try:
-            follower = Follower(url, channel, store=found, replica=replica, frozen=frozen or (), **options)
+            follower = Follower(
+                url, channel, store=found, replica=replica, frozen=frozen or (), archive=archive, **options
+            )
         except ValueError as error:
             raise UsageError(str(error)) from None
 
