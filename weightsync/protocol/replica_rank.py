@@ -51,6 +51,8 @@ class Wait:
     since: float
     timeout_s: float | None
     is_exact: bool = False
+    lack: str = ""
+    """What each tier lacked. The lead forgets that as soon as it has decided the meeting."""
 
     def is_met_by(self, version: int) -> bool:
         return meets(version, self.wants, self.is_exact)
@@ -176,6 +178,8 @@ class ReplicaRank:
         if not isinstance(message, Order) or sender != self._lead.key:
             return
         if not message.offer or self._rank < len(message.offer.counts):
+            if self._meeting and self._order.lack:
+                self._meeting.lack = self._order.lack
             self._order = message
 
     def advance(self) -> Iterator[Letter]:
@@ -278,7 +282,8 @@ class ReplicaRank:
     def _why_not(self, wait: Wait) -> Failure:
         order = self._order
         missed = "cannot agree on a swap" if self._is_met(wait) else f"version {wait.wants} did not arrive"
-        more = (f"; {order.lack}" if order.lack else "") + (f"; meanwhile {_TORN}" if self._is_torn() else "")
+        lack = order.lack or wait.lack
+        more = (f"; {lack}" if lack else "") + (f"; meanwhile {_TORN}" if self._is_torn() else "")
         if order.failure and order.failure.kind == "PlanError":
             return order.failure
         if order.failure and order.failure.kind != "SyncTimeout":

@@ -3,9 +3,11 @@
 import threading
 from contextlib import contextmanager
 
+import torch.distributed as dist
 from prometheus_client import REGISTRY
 
-from tests.channels import PATIENCE_S, eventually
+import weightsync as ws
+from tests.channels import PATIENCE_S, SHAPES, eventually, train, trained
 from weightsync.channel.status import live_status
 from weightsync.rollout.loading.lender import Lender
 
@@ -34,7 +36,7 @@ def counter(name, **labels):
 def loans_held(monkeypatch):
     """Holds each loan just before it reads the lender's memory. Gives an event that is set once one is held."""
     is_held, may_go = threading.Event(), threading.Event()
-    see_through = Lender._write
+    write = Lender._write
 
     def hold(self, ask, *rest):
         holding = self._holdings.find(ask.label)
@@ -47,10 +49,36 @@ def loans_held(monkeypatch):
             return seen
 
         holding.view = late_view
-        return see_through(self, ask, *rest)
+        return write(self, ask, *rest)
 
     monkeypatch.setattr(Lender, "_write", hold)
     try:
         yield is_held
     finally:
         may_go.set()
+
+
+class Uploader:
+    """A trainer in another region: it shares nothing with the replicas but the archive."""
+
+    def __init__(self, url, shapes=SHAPES, **options):
+        self.url, self._source = url, trained(0, shapes)
+        self._options = {"store": dist.HashStore(), "archive": ws.Archive(url, **options), "min_replicas": 0}
+
+    def store(self, *seeds):
+        """A version for each seed, whose step is ten times that."""
+        for seed in seeds:
+            train(self._source, seed)
+            with ws.Sender(self._source, "policy", **self._options) as sender:
+                sender.sync(10 * seed)
+        return self
+
+
+def spoil(files):
+    """Flips the last byte of each, which is one of the weights."""
+    files = list(files)
+    assert files
+    for path in files:
+        data = bytearray(path.read_bytes())
+        data[-1] ^= 1
+        path.write_bytes(data)

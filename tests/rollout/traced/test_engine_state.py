@@ -10,6 +10,7 @@ from torch import nn
 import weightsync as ws
 from tests.channels import MODES, assert_blank, assert_same_bits, deliver, split, train, trained
 from tests.channels import channel as channel
+from tests.rollout.loading.rig import Uploader
 from tests.rollout.traced.engines import Engine, assert_same_state, follow, meta, traced
 
 # ---- Partners ----
@@ -215,3 +216,20 @@ def test_a_small_change_is_not_patched_into_weights_that_a_step_has_rearranged(c
         source["live.weight"][row, 7] += 1
         deliver(sender, receiver)
         assert_same_bits(model.live.weight, source["live.weight"].roll(1, 0))
+
+
+# ---- Loads ----
+
+
+def test_a_pinned_engine_finishes_each_version_from_the_archive_and_lends_what_arrived(channel, tmp_path):
+    Uploader(tmp_path, HALVES).store(1, 2)
+    make = fusing(torch.neg)
+    pinned, late = make(), make()
+    receiver = traced(channel, pinned, meta(HALVES), archive=tmp_path, follow=False)
+    for version in 2, 1:
+        assert receiver.swap(version=version) == version
+        with torch.inference_mode():
+            (cold := make()).load_weights(trained(version, HALVES).items())
+        assert_same_state(pinned, cold)
+    assert traced(channel, late, meta(HALVES), follow=False).swap(version=1) == 1
+    assert_same_state(late, cold)

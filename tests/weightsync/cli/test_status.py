@@ -9,6 +9,7 @@ import pytest
 
 import weightsync as ws
 from tests.channels import Channel, blank, break_write, deliver, eventually, split, trained
+from tests.rollout.loading.rig import Uploader
 from weightsync.channel import station, status
 from weightsync.channel.directory import Directory
 from weightsync.channel.store import open_store, serve
@@ -63,6 +64,21 @@ def test_it_shows_what_each_replica_holds_and_serves(channel, show):
     heading, *_, last = show().splitlines()
     assert heading == "Channel 'policy': version 2, 2 replicas"
     assert last.split() == ["stale", "live", "127.0.0.1", "1", "2", "1", "1", "shm"]
+
+
+def test_it_shows_which_tier_served_each_load_and_the_hit_rates(channel, show, tmp_path):
+    Uploader(tmp_path).store(1, 2)
+    pinned = channel.receiver(blank(), replica="eval", archive=tmp_path, follow=False)
+    for version in 1, 2, 1:
+        pinned.swap(version=version)
+    channel.receiver(blank(), replica="late", follow=False).swap(version=1)
+
+    eventually(lambda: "Hits: disk 1 of 3 (33%), peers 1 of 3 (33%), storage 2 of 2 (100%)" in show())
+    text, report = " ".join(show().split()), show("--json")
+    assert "eval live, pinned" in text and "Replica 'late' loaded version 1 from peers in " in text
+    loads = [(each["version"], each["tier"]) for each in report["replicas"]["eval"]["loads"]]
+    assert loads == [(1, "storage"), (2, "storage"), (1, "disk")]
+    assert report["tiers"]["storage"] == {"hits": 2, "misses": 0, "failures": 0, "hit_rate": 1.0}
 
 
 def test_the_last_errors_outlive_a_recovery(channel, show, monkeypatch):
