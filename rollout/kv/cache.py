@@ -1,8 +1,8 @@
 """One rank's paged cache."""
 
 import math
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,9 +11,17 @@ from pydantic import ValidationError
 
 from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpu_of
 from weightsync.rollout.kv.geometry import Geometry, heads_of
-from weightsync.rollout.kv.pool import PagePool, as_ints
+from weightsync.rollout.kv.pool import Ints, PagePool, as_ints
 
 _ALIGNMENT = 256
+
+
+class Home(NamedTuple):
+    """The parts of one layer that lie in one stretch. They leave in one write."""
+
+    stretch: torch.Tensor
+    parts: Ints
+    starts: Ints
 
 
 class KVCache:
@@ -36,9 +44,10 @@ class KVCache:
         self.gpu = gpu_of(first)
         self.stretches = _stretches(parts)
         """The bytes that hold the cache, by the address of their storage."""
+        self.homes = [list(self._homes(layer)) for layer in self.layers]
         self.memory: SharedMemory | DeviceMemory | Segments = self._segments()
         starts = dict(zip(self.stretches, self.memory.offsets.tolist(), strict=True))
-        offsets = [[starts[_key(part)] + self.place(part)[1] for part in layer] for layer in self.layers]
+        offsets = [[starts[_key(part)] + self._start(part) for part in layer] for layer in self.layers]
         size = first.element_size()
         shape = {"pages": first.shape[0], "page_tokens": first.shape[1], "row_bytes": first.shape[3] * size}
         where = {"strides": [stride * size for stride in first.stride()[:3]], "offsets": offsets}
@@ -86,10 +95,14 @@ class KVCache:
         device = self.layers[0][0].device
         return torch.from_numpy(as_ints(pages, "pages")[numbers]).to(device), torch.from_numpy(slots).to(device)
 
-    def place(self, part: torch.Tensor) -> tuple[torch.Tensor, int]:
-        """The stretch that holds a part of a layer, and its offset there."""
-        stretch = self.stretches[_key(part)]
-        return stretch, part.data_ptr() - stretch.data_ptr()
+    def _start(self, part: torch.Tensor) -> int:
+        """Within its stretch."""
+        return part.data_ptr() - self.stretches[_key(part)].data_ptr()
+
+    def _homes(self, layer: tuple[torch.Tensor, ...]) -> Iterator[Home]:
+        for key in dict.fromkeys(map(_key, layer)):
+            parts = [number for number, part in enumerate(layer) if _key(part) == key]
+            yield Home(self.stretches[key], np.array(parts), np.array([self._start(layer[part]) for part in parts]))
 
     def _segments(self) -> Segments:
         nbytes = np.array([stretch.nbytes for stretch in self.stretches.values()], np.int64)

@@ -30,25 +30,14 @@ class Side(NamedTuple):
         return np.asarray(self.pages[numbers] * page_stride + within)
 
 
-class Source:
-    """A cache, as the engine takes it for reading."""
-
-    def __init__(self, cache: KVCache) -> None:
-        self.gpu = cache.gpu
-        places = [[cache.place(part) for part in layer] for layer in cache.layers]
-        self.addresses = [[stretch.data_ptr() + offset for stretch, offset in layer] for layer in places]
-        self.buffers = [] if self.gpu else [[stretch.numpy()[at:].data for stretch, at in layer] for layer in places]
-        self.owner = cache.stretches
-
-
 class Move:
     """Planned once for a chunk, and shifted to each layer.
 
     It has exactly the chunk's tokens, and not whole pages: the next chunk may be computing the rest of the last one.
     """
 
-    def __init__(self, source: Source, ours: Side, theirs: Side, heads: range, tokens: range) -> None:
-        self._source, self._offsets = source, theirs.geometry.offsets
+    def __init__(self, cache: KVCache, ours: Side, theirs: Side, heads: range, tokens: range) -> None:
+        self._cache, self._offsets = cache, theirs.geometry.offsets
         self._runs: list[tuple[int, Ints, Ints]] = []
         """Equal pieces that are contiguous on both sides: their size, and their offsets on each."""
         boxes = [np.zeros(0, COPY)]
@@ -57,22 +46,23 @@ class Move:
         for length in set(lengths.tolist()):
             chosen, axes = lengths == length, _axes(length, len(heads), ours.geometry, theirs.geometry)
             # A paged write is the CPU's fastest, but from a GPU it would wait for the layers that follow.
-            if len(axes) == 1 and not source.gpu and chosen.sum() > 1:
+            if len(axes) == 1 and not cache.gpu and chosen.sum() > 1:
                 self._runs.append((axes[0].extent, src[chosen], dst[chosen]))
             else:
                 boxes.append(_boxes(src[chosen], dst[chosen], axes))
         self._boxes = np.concatenate(boxes) if len(boxes) > 1 else boxes[0]
 
     def writes(self, link: Link, layer: int) -> Iterator[Write]:
-        source, offsets = self._source, self._offsets[layer]
-        for nbytes, src, dst in self._runs:
-            for buffer, offset in zip(source.buffers[layer], offsets, strict=True):
-                yield partial(link.write_pages, buffer, nbytes, Pages(src, 1), Pages(dst, 1, offset))
-        if count := len(self._boxes):
-            copies = np.tile(self._boxes, len(offsets))
-            copies["src"] += np.repeat(source.addresses[layer], count)
-            copies["dst"] += np.repeat(offsets, count)
-            yield link.prepare(copies, owner=source.owner, device=source.gpu, ordered=False).submit
+        cache, offsets = self._cache, np.array(self._offsets[layer])
+        for stretch, parts, starts in cache.homes[layer]:
+            for nbytes, src, dst in self._runs:
+                pages, places = np.add.outer(starts, src).ravel(), np.add.outer(offsets[parts], dst).ravel()
+                yield partial(link.write_pages, stretch.numpy().data, nbytes, Pages(pages, 1), Pages(places, 1))
+            if count := len(self._boxes):
+                copies = np.tile(self._boxes, len(parts))
+                copies["src"] += np.repeat(starts + stretch.data_ptr(), count)
+                copies["dst"] += np.repeat(offsets[parts], count)
+                yield link.prepare(copies, owner=stretch, device=cache.gpu, ordered=False).submit
 
 
 class _Axis(NamedTuple):

@@ -22,7 +22,7 @@ from weightsync.rollout.kv.desk import Desk
 from weightsync.rollout.kv.endpoint import pid_namespace
 from weightsync.rollout.kv.errors import Refused
 from weightsync.rollout.kv.job import Chunk, Job, Target
-from weightsync.rollout.kv.moves import Move, Side, Source, Write
+from weightsync.rollout.kv.moves import Move, Side, Write
 from weightsync.rollout.kv.pool import Ints, as_ints
 from weightsync.rollout.kv.roster import Card, Cards
 
@@ -79,7 +79,7 @@ class Prefiller(Desk):
         self._step: _Step | None = None
         self._base = 0
         super().__init__(cache, store, channel, vocab_size, transport, timeout_s, max_requests)
-        self._source, self._progress = Source(cache), Progress(cache.gpu)
+        self._progress = Progress(cache.gpu)
         self._watcher = Watcher(self._progress.word.data, self._on_progress)
         try:
             for stretch in cache.stretches.values():
@@ -221,7 +221,7 @@ class Prefiller(Desk):
         for target in job._targets.values():
             if (heads := target.client.heads) and not job.error:
                 sides = Side(ours, pages), Side(target.client.geometry, target.pages)
-                shipment.moves.append((target, Move(self._source, *sides, heads, tokens)))
+                shipment.moves.append((target, Move(self.cache, *sides, heads, tokens)))
         return shipment
 
     def _check_taken(self, job: Job) -> None:

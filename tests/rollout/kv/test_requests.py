@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -135,16 +136,17 @@ def test_a_prompt_longer_than_one_message_arrives(site):
     kv.round_trip(site.decoder(kv.make_cache(**shape)), site.prefiller(kv.make_cache(**shape)), length=40_000)
 
 
-def test_one_latent_for_each_layer_and_no_logits(local):
-    ours, theirs = (KVCache([[torch.randn(4, 2, 1, 6)] for _ in range(2)]) for _ in range(2))
-    prefiller, request = local.prefiller(ours), local.decoder(theirs).ask([1, 2, 3], version=1)
+@pytest.mark.parametrize("parts", [1, 2], ids=["one latent", "K and V apart"])
+def test_tensors_of_their_own_and_no_logits(local, parts):
+    ours, theirs = (KVCache([[torch.randn(4, 2, 1, 6) for _ in range(parts)] for _ in range(2)]) for _ in range(2))
+    prefiller, request = local.prefiller(ours), local.decoder(theirs).ask([1, 2, 3, 4, 5], version=1)
     pages = ours.pool.reserve(4)[::-1]
     with prefiller.step([Chunk(job := kv.take(prefiller), pages)]):
         pass
     prefiller.finish(job)
     assert request.wait(PATIENCE_S).logits is None
-    for (sent,), (landed,) in zip(ours.layers, theirs.layers, strict=True):
-        assert torch.equal(sent[ours.locate(pages, 0, 3)], landed[theirs.locate(request.pages, 0, 3)])
+    for sent, landed in zip(chain(*ours.layers), chain(*theirs.layers), strict=True):
+        assert torch.equal(sent[ours.locate(pages, 0, 5)], landed[theirs.locate(request.pages, 0, 5)])
 
 
 def test_threads_that_ask_and_cancel_at_random_get_their_own_pages(site):
