@@ -19,7 +19,7 @@
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-slow test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs clean FORCE
+.PHONY: demo test test-slow test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs smollm2 clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -31,6 +31,8 @@ demo: .venv/job.done build/native.done
 # Three processes keep two cores busy, since many tests wait. ARGS=-n0 uses one.
 test test-slow: libfabric .venv/dev.done .venv/megatron.done build/native.done seaweedfs
 	scripts/isolate $(BIN)/python -m pytest -n3 -m '$(if $(filter test,$@),not )slow' $(ARGS)
+
+test-slow: smollm2
 
 test-rdma: libfabric libibverbs .venv/dev.done build/native.done
 	scripts/test-rdma $(ARGS)
@@ -85,6 +87,10 @@ libibverbs:
 
 seaweedfs: .venv/pyvenv.cfg
 	@scripts/install-seaweedfs
+
+# Nothing can be reached from the tests. Without it, the one that needs it is skipped.
+smollm2: .venv/dev.done
+	-$(BIN)/python -m tests.vllm.download
 
 clean:
 	rm -rf build dist _native/*.so

@@ -1,0 +1,83 @@
+"""A transformers model on either side."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import ArrayLike
+from transformers import DynamicCache, PreTrainedModel
+
+from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.errors import OutOfPages
+from weightsync.rollout.kv.job import Chunk, Job
+from weightsync.rollout.kv.prefiller import Prefiller
+
+
+def cache_for(model: PreTrainedModel, *, pages: int, page_tokens: int = 16) -> KVCache:
+    config = model.config.get_text_config()
+    return KVCache.allocate(
+        layers=config.num_hidden_layers,
+        pages=pages,
+        page_tokens=page_tokens,
+        heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+        dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        dtype=model.dtype,
+        device=model.device,
+    )
+
+
+def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens: int = 2048) -> None:
+    """Computes one job, or stops when it ends. A layer's pages leave as soon as its keys and values are known."""
+    cache, tokens = prefiller.cache, job.tokens.to(model.device)
+    past = _WriteThrough(cache, prefiller.layer_done)
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    try:
+        pages = cache.pool.reserve(cache.pages_for(len(tokens)))
+    except OutOfPages as error:
+        prefiller.refuse(job, str(error))
+        return
+    try:
+        for start in range(0, len(tokens), chunk_tokens):
+            stop = min(start + chunk_tokens, len(tokens))
+            past.index, past.written = cache.locate(pages, start, stop), 0
+            with prefiller.step([Chunk(job, pages, stop)]), torch.no_grad():
+                output = model(tokens[None, start:stop], use_cache=True, logits_to_keep=1, **{keyword: past})
+                past.expect(len(cache.layers))
+            if job.error:
+                return
+        prefiller.finish(job, output.logits[0, -1])
+    finally:
+        cache.pool.free(pages)
+
+
+def past_of(cache: KVCache, pages: ArrayLike, tokens: int) -> DynamicCache:
+    """A copy of a sequence's first tokens, for the model to go on from."""
+    past, index = DynamicCache(), cache.locate(pages, 0, tokens)
+    for number, (keys, values) in enumerate(cache.layers):
+        past.update(keys[index].transpose(0, 1)[None], values[index].transpose(0, 1)[None], number)
+    return past
+
+
+class _WriteThrough(DynamicCache):
+    index: tuple[torch.Tensor, torch.Tensor]
+    """Where the tokens of the next forward pass go."""
+
+    def __init__(self, cache: KVCache, layer_done: Callable[[int], None]) -> None:
+        super().__init__()
+        self._cache, self._layer_done, self.written = cache, layer_done, 0
+
+    def expect(self, layers: int) -> None:
+        """Otherwise pages would leave that nobody has computed."""
+        if self.written != layers:
+            raise ValueError(f"layer {self.written} of this model keeps no keys and values of its own; each one must")
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        self.expect(layer_idx)
+        self.written += 1
+        for part, states in zip(self._cache.layers[layer_idx], (key_states, value_states), strict=True):
+            part[self.index] = states[0].transpose(0, 1)
+        self._layer_done(layer_idx)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
