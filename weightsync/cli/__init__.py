@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from weightsync.cli.bench import bench
+from weightsync.cli.bench_kv import kv
 from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
 from weightsync.cli.follow import follow
@@ -37,6 +38,7 @@ app.command()(serve)
 app.command()(follow)
 app.command()(push)
 bench.command()(vllm)
+bench.command()(kv)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {
