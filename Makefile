@@ -112,7 +112,7 @@ clean:
 	$(INSTALL) --no-deps megatron-core
 	@touch $@
 
-build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxi _native/src/*) build/headers.sum
+build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxi _native/src/* _native/src/*/*) build/headers.sum
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
 	@touch $@
 

@@ -30,7 +30,7 @@ EXTENSIONS = [
     extension("deltas", "deltas/*.c", "kernels*.c"),
     extension("device", "device.c"),
     extension("engine", "*.c"),
-    extension("kernels", "kernels*.c"),
+    extension("kernels", "kernels*.c", "pieces/*.c"),
     extension("mapping"),
     extension("moe", "moe/*.c"),
 ]

@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 from weightsync._native.blocks import BlockBoxes
 from weightsync._native.copies import Copies
 
+MIN_PIECE_BYTES: int
+
 def run(copies: Copies, src_base: int = 0, dst_base: int = 0) -> None:
     """Run each copy from `src_base + src` to `dst_base + dst`, with streaming stores, and fence them."""
+
+def digest_and_copy(pointers: NDArray[np.int64], nbytes: NDArray[np.int64], copies: Copies) -> NDArray[np.uint64]:
+    """The XXH3 of each rising range, or 0 below `MIN_PIECE_BYTES`. In the same pass, it runs copies that read them."""
 
 def run_range(copy: np.void, first: int, count: int, *, streaming: bool = True) -> None:
     """Move `count` elements of one copy, from element `first` on, in row-major order."""

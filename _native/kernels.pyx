@@ -40,6 +40,18 @@ cdef extern from "kernels.h" nogil:
     bint ws_use_instruction_set(const char *name)
 
 
+cdef extern from "pieces/pieces.h" nogil:
+    ctypedef struct ws_piece:
+        pass
+
+    int WS_MIN_PIECE_BYTES
+    void ws_digest_and_copy(
+        const ws_piece *pieces, int64_t count, uint64_t *digests, const ws_copy *copies, int64_t num_copies
+    )
+
+
+MIN_PIECE_BYTES = WS_MIN_PIECE_BYTES
+
 assert COPY.itemsize == sizeof(ws_copy)
 assert BOX.itemsize == sizeof(ws_block_box)
 
@@ -87,6 +99,19 @@ def run(copies, int64_t src_base=0, int64_t dst_base=0):
                 0, ws_copy_elements(copy), WS_STREAMING, upcoming,
             )
         ws_store_fence()
+
+
+def digest_and_copy(pointers, nbytes, copies):
+    cdef const unsigned char[::1] raw = checked(copies)
+    cdef const int64_t[:, ::1] pieces = np.column_stack([pointers, nbytes])
+    digests = np.zeros(len(pointers), np.uint64)
+    cdef uint64_t[::1] out = digests
+    with nogil:
+        ws_digest_and_copy(
+            <const ws_piece *>&pieces[0, 0], pieces.shape[0], &out[0],
+            <const ws_copy *>&raw[0], raw.shape[0] // sizeof(ws_copy),
+        )
+    return digests
 
 
 def run_range(copy, int64_t first, int64_t count, *, bint streaming=True):

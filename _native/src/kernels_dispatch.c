@@ -28,6 +28,8 @@ bool ws_use_instruction_set(const char *name) {
     return false;
 }
 
+bool ws_is_portable(void) { return active == &ws_portable; }
+
 __attribute__((constructor)) static void use_the_best(void) { ws_use_instruction_set(ws_instruction_set(0)); }
 
 void ws_move_rows(const ws_cast *cast, ws_rows rows) {

@@ -56,6 +56,9 @@ typedef struct {
 /* kernels_planes.c: moves two dimensions with any strides. */
 void ws_move_plane(const ws_cast *cast, const char *src, char *dst, ws_axis rows, ws_axis columns);
 
+/* kernels_dispatch.c: whether the instruction set in use is that one. The others include AVX2. */
+bool ws_is_portable(void);
+
 /* kernels_dispatch.c: moves rows with the best kernel for their dtypes. */
 void ws_move_rows(const ws_cast *cast, ws_rows rows);
 

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from weightsync.errors import ArchiveError
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 POLL_S = 0.02
 
 

@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from xxhash import xxh3_64_intdigest
 
+from weightsync._native import kernels
+from weightsync._native.copies import COPY, Copies
 from weightsync.archive.settings import MAX_CHAIN
 from weightsync.errors import ArchiveError
 
@@ -60,6 +62,7 @@ STORED_DTYPES = {
 _TORCH_NAMES = {stored: name for name, (stored, _) in STORED_DTYPES.items()}
 _TABLE, _PATCHES, _METADATA, _BOXES = "weightsync.pieces", "weightsync.patches", "__metadata__", "weightsync.boxes"
 _ALIGNMENT = 64
+_NO_COPIES = np.zeros(0, COPY)
 
 FILE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
 
@@ -97,11 +100,15 @@ def digest(piece: Bytes) -> int:
     return xxh3_64_intdigest(piece)
 
 
-def digests(data: Bytes, starts: Ints, lengths: Ints) -> Digests:
-    """The digest of each of those ranges of `data`."""
-    view = memoryview(data)
-    ranges = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-    return np.array([xxh3_64_intdigest(view[start:end]) for start, end in ranges], np.uint64)
+def digests(data: Bytes, starts: Ints, lengths: Ints, copies: Copies = _NO_COPIES) -> Digests:
+    """The digest of each of those ranges of `data`, which rise. `copies` that read them run in the same pass."""
+    array = np.frombuffer(data, np.uint8)
+    assert not len(starts) or (starts[0] >= 0 and starts[-1] + lengths[-1] <= len(array))
+    short = np.flatnonzero(lengths < kernels.MIN_PIECE_BYTES)
+    others = [digest(array.data[starts[each] : starts[each] + lengths[each]]) for each in short.tolist()]
+    found = kernels.digest_and_copy(array.ctypes.data + starts, lengths, copies)
+    found[short] = np.array(others, np.uint64)
+    return found
 
 
 class _Model(BaseModel):

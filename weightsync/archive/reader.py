@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from weightsync.archive.crowd import gather
 from weightsync.archive.format import Box, DeltaHead, File, FullHead, Ints, Version
 from weightsync.archive.objects import Objects
 from weightsync.archive.settings import Archive, ArchiveLike
-from weightsync.archive.supply import Layer, Supply
+from weightsync.archive.supply import Layer, Loaded, Supply
 from weightsync.archive.target import Memory, Target
 from weightsync.archive.windows import Contents, Reading, Stage, Window
 from weightsync.engine import Segments
@@ -31,13 +32,6 @@ __all__ = ["Loaded", "Reader", "Record"]
 
 # Windows at once: from the store, and at most from the disk.
 REMOTE_WIDTH, DISK_WIDTH = 16, 8
-
-
-class Loaded(NamedTuple):
-    """Bytes of weights and patches, by where they came from."""
-
-    disk_bytes: int
-    remote_bytes: int
 
 
 class _Full(NamedTuple):
@@ -98,9 +92,8 @@ class Reader:
         """Brings what `load` will need into the cache, as far as that has room."""
         with self._supplies(record, self._own, stop, offline=False) as (reading, supplies, width):
             windows = [each for each in reading.all_windows if supplies[each.file].has_room(each.pieces)]
-            _count(
-                gather(lambda each: Loaded(0, supplies[each.file].get(each.pieces).remote_bytes), windows, width, stop)
-            )
+            counts = gather(lambda each: supplies[each.file].feed(each.pieces), windows, width, stop)
+        _count([each._replace(disk_bytes=0) for each in counts])
 
     def boxes(self, record: Record) -> list[Box]:
         """All that a version holds."""
@@ -124,9 +117,7 @@ class Reader:
 
             def fill(windows: Sequence[Window], target: Target) -> list[Loaded]:
                 def one(window: Window) -> Loaded:
-                    data, start, *counts = supplies[window.file].get(window.pieces)
-                    target.store(window.copies, np.frombuffer(data, np.uint8).ctypes.data - start)
-                    return Loaded(*counts)
+                    return supplies[window.file].feed(window.pieces, partial(target.digest_and_store, window.copies))
 
                 return gather(one, windows, width, stop)
 

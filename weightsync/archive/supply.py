@@ -1,22 +1,29 @@
 """One file of one version, a window at a time: from the cache, or from a base and the store's patches on it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from weightsync._native import deltas
+from weightsync._native import copies as records
+from weightsync._native import deltas, kernels
 from weightsync.archive import format as form
 from weightsync.archive.cache import Entry, Opened, Visit, runs
 from weightsync.archive.crowd import gather
-from weightsync.archive.format import Ints
+from weightsync.archive.format import Digests, Ints
 from weightsync.archive.objects import Objects
 from weightsync.errors import ArchiveError
 
 # Requests at once for one window, which has one for each delta and for each run of pieces.
 WIDTH = 8
+
+
+class Loaded(NamedTuple):
+    """Bytes of weights and patches, by where they came from."""
+
+    disk_bytes: int
+    remote_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,126 +36,135 @@ class Layer:
     entry: Entry
 
 
-class Supplied(NamedTuple):
+class Span(NamedTuple):
+    """A file's body from byte `start` on. Only its pieces, at `places` in `data`, may be read."""
+
     data: memoryview
-    """The body from byte `start` on. Only the pieces that were asked for may be read."""
     start: int
-    disk_bytes: int
-    remote_bytes: int
+    places: Ints
+    lengths: Ints
+
+    @property
+    def body(self) -> int:
+        """The address at which the body would begin."""
+        return int(np.frombuffer(self.data, np.uint8).ctypes.data) - self.start
+
+    def digests(self) -> Digests:
+        return form.digests(self.data, self.places, self.lengths)
+
+
+Use = Callable[[Span], Digests]
+"""Reads a span, and gives the digests that its pieces had."""
+
+
+class _Request(NamedTuple):
+    layer: Layer
+    pieces: Ints
+    start: int
+    stop: int
 
 
 class Supply:
     """With no `objects` it is offline, and needs only the last layer. Any thread may call."""
 
     def __init__(self, layers: Sequence[Layer], visit: Visit, objects: Objects | None) -> None:
-        self.entry = layers[-1].entry
-        self._layers, self._visit, self._objects = layers, visit, objects
-        self._starts, self._lengths = self.entry.pieces.starts, self.entry.pieces.lengths
+        self._layers, self._visit, self._objects, self._entry = layers, visit, objects, layers[-1].entry
+        self._starts, self._lengths = self._entry.pieces.starts, self._entry.pieces.lengths
 
     def has_room(self, pieces: Ints) -> bool:
-        with self._visit.open(self.entry) as opened:
+        with self._visit.open(self._entry) as opened:
             return bool(opened and opened.has_room(pieces).all())
 
-    def get(self, pieces: Ints) -> Supplied:
-        """Each of them has its digest."""
-        start, stop = int(self._starts[pieces[0]]), int(self._starts[pieces[-1]] + self._lengths[pieces[-1]])
-        with self._visit.open(self.entry) as opened:
-            if opened and opened.holds(pieces).all():
-                data, is_sound = self._cached(opened, pieces, start, stop)
-                if is_sound.all():
-                    return Supplied(data, start, int(self._lengths[pieces].sum()), 0)
+    def feed(self, pieces: Ints, use: Use = Span.digests) -> Loaded:
+        """Unless it raises, the last call of `use` had the right bytes."""
+        with self._visit.open(self._entry) as opened:
+            if opened and opened.holds(pieces).all() and len(self._cached(opened, pieces, use)[1]) == len(pieces):
+                return Loaded(int(self._lengths[pieces].sum()), 0)
             if not self._objects:
-                raise ArchiveError(f"the cache's copy of {self._layers[-1].key} is partial or damaged; fetch it again")
-            if not opened:
-                return self._assemble(pieces, start, stop)
-            with self._visit.turn(self.entry.name, int(pieces[0]), int(pieces[-1])):
-                supplied = self._assemble(pieces, start, stop)
+                raise ArchiveError(f"the cache's copy of {self._layers[-1].key} is partial or damaged")
+            if not opened or not opened.has_room(pieces).any():
+                return self._download(pieces, use)[1]
+            with self._visit.turn(self._entry.name, int(pieces[0]), int(pieces[-1])):
+                span, loaded = self._download(pieces, use)
                 with self._visit.forgiving():
-                    opened.write(pieces[~opened.holds(pieces)], supplied.data, start)
-            return supplied
+                    opened.write(pieces[~opened.holds(pieces)], span.data, span.start)
+            return loaded
 
-    def _cached(self, opened: Opened, pieces: Ints, start: int, stop: int) -> tuple[memoryview, NDArray[np.bool_]]:
-        """Pieces that an entry says it holds, and which of them it does. It forgets the others."""
+    def _edges(self, pieces: Ints) -> tuple[int, int]:
+        return int(self._starts[pieces[0]]), int(self._starts[pieces[-1]] + self._lengths[pieces[-1]])
+
+    def _span(self, data: memoryview, pieces: Ints) -> Span:
+        starts = self._starts[pieces]
+        return Span(data, int(starts[0]), starts - starts[0], self._lengths[pieces])
+
+    def _cached(self, opened: Opened, pieces: Ints, use: Use) -> tuple[Span, Ints]:
+        """For pieces that an entry claims: their span, and those that it does hold. It forgets the others."""
         try:
-            data = opened.map(start, stop, pieces)
+            span = self._span(opened.map(*self._edges(pieces), pieces), pieces)
         except OSError:
-            return memoryview(b""), np.zeros(len(pieces), np.bool_)
-        found = form.digests(data, self._starts[pieces] - start, self._lengths[pieces])
-        is_sound = found == opened.entry.digests[pieces]
+            opened.drop(pieces)
+            return self._span(memoryview(b""), pieces), pieces[:0]
+        is_sound = use(span) == opened.entry.digests[pieces]
         if not is_sound.all():
             opened.drop(pieces[~is_sound])
-        return data, is_sound
+        return span, pieces[is_sound]
 
-    def _assemble(self, pieces: Ints, start: int, stop: int) -> Supplied:
+    def _download(self, pieces: Ints, use: Use) -> tuple[Span, Loaded]:
         """Each piece starts from the last layer that is cached or stores it whole, and takes the patches after that."""
-        data = np.empty(stop - start, np.uint8).data
-        lacking, disk_bytes = pieces, 0
-        needs: list[tuple[Layer, Ints]] = []
+        start, stop = self._edges(pieces)
+        span = self._span(np.empty(stop - start, np.uint8).data, pieces)
+        lacking, disk_bytes, requests = pieces, 0, list[_Request]()
         for layer in reversed(self._layers):
-            found = self._borrow(layer.entry, lacking, data, start)
-            lacking, disk_bytes = np.setdiff1d(lacking, found, True), disk_bytes + int(self._lengths[found].sum())
-            needs.append((layer, lacking[layer.lengths[lacking] > 0]))
-            lacking = lacking[layer.lengths[lacking] < self._lengths[lacking]]
-            if not len(lacking):
+            if len(found := self._borrow(layer.entry, lacking, span)):
+                lacking, disk_bytes = np.setdiff1d(lacking, found, True), disk_bytes + int(self._lengths[found].sum())
+            stored = lacking[layer.lengths[lacking] > 0]
+            ranges = runs(layer.starts[stored], layer.lengths[stored])
+            requests[:0] = [_Request(layer, stored[first:end], *edges) for first, end, *edges in ranges]
+            if not len(lacking := lacking[layer.lengths[lacking] < self._lengths[lacking]]):
                 break
-        requests = [
-            (layer, wanted[first:end], low, high)
-            for layer, wanted in reversed(needs)
-            for first, end, low, high in runs(layer.starts[wanted], layer.lengths[wanted])
-        ]
         answers = [self._fetch(*requests)] if len(requests) == 1 else gather(self._fetch, requests, WIDTH)
-        if len(answers) == 1 and len(answers[0]) == len(data):
-            data = answers[0]
+        if len(answers) == 1 and len(answers[0]) == len(span.data):
+            span = self._span(answers[0], pieces)
         else:
-            for (layer, wanted, low, _), answer in zip(requests, answers, strict=True):
-                self._apply(layer, wanted, answer, low, data, start)
-        found = form.digests(data, self._starts[pieces] - start, self._lengths[pieces])
-        if len(wrong := pieces[found != self.entry.digests[pieces]]):
-            blamed = next((layer for layer, wanted in needs if wrong[0] in wanted), self._layers[-1])
+            for request, answer in zip(requests, answers, strict=True):
+                self._apply(request, answer, span)
+        if len(wrong := pieces[use(span) != self._entry.digests[pieces]]):
+            blamed = next((each.layer for each in requests if wrong[0] in each.pieces), self._layers[-1])
             raise self._damaged(blamed, f"piece {wrong[0]} does not have its digest")
-        return Supplied(data, start, disk_bytes, sum(map(len, answers)))
+        return span, Loaded(disk_bytes, sum(map(len, answers)))
 
-    def _borrow(self, entry: Entry, pieces: Ints, data: memoryview, start: int) -> Ints:
+    def _borrow(self, entry: Entry, pieces: Ints, span: Span) -> Ints:
         """Copies those of the pieces that the cache has in that version."""
         with self._visit.open(entry) as opened:
             if not opened or not len(pieces := pieces[opened.holds(pieces)]):
                 return pieces[:0]
-            source, is_sound = self._cached(opened, pieces, start, start + len(data))
-        for _, _, low, high in entry.runs(pieces[is_sound]):
-            _copy(data[low - start : high - start], source[low - start : high - start])
-        return pieces[is_sound]
 
-    def _fetch(self, request: tuple[Layer, Ints, int, int]) -> memoryview:
+            def copy(source: Span) -> Digests:
+                _, _, lows, highs = np.array(entry.runs(pieces)).T
+                copies = records.contiguous(source.body + lows, span.body + lows, highs - lows)
+                return form.digests(source.data, source.places, source.lengths, copies)
+
+            return self._cached(opened, pieces, copy)[1]
+
+    def _fetch(self, request: _Request) -> memoryview:
         assert self._objects
-        layer, _, low, high = request
-        return self._objects.get_range(layer.key, low, high)
+        return self._objects.get_range(request.layer.key, request.start, request.stop)
 
-    def _apply(self, layer: Layer, pieces: Ints, stored: memoryview, low: int, data: memoryview, start: int) -> None:
-        places, lengths = self._starts[pieces] - start, self._lengths[pieces]
-        offsets, counts = layer.starts[pieces] - low, layer.lengths[pieces]
+    def _apply(self, request: _Request, answer: memoryview, span: Span) -> None:
+        layer, pieces = request.layer, request.pieces
+        pointers, lengths = span.body + self._starts[pieces], self._lengths[pieces]
+        offsets, counts = layer.starts[pieces] - request.start, layer.lengths[pieces]
         is_whole = counts == lengths
-        whole = offsets[is_whole]
-        for first, _, begin, end in runs(places[is_whole], lengths[is_whole]):
-            _copy(data[begin:end], stored[whole[first] : whole[first] + end - begin])
-        if is_whole.all():
-            return
-        patched = ~is_whole
-        pointers = np.frombuffer(data, np.uint8).ctypes.data + places
-        stretches = np.column_stack([0 * places, lengths, pointers, pointers])[patched, None]
-        for piece, stretch, offset, count in zip(
-            pieces[patched], stretches, offsets[patched], counts[patched], strict=True
-        ):
+        sources = np.frombuffer(answer, np.uint8).ctypes.data + offsets
+        kernels.run(records.contiguous(sources[is_whole], pointers[is_whole], lengths[is_whole]))
+        stretches = np.column_stack([0 * pointers, lengths, pointers, pointers])
+        for row in np.flatnonzero(~is_whole).tolist():
             try:
-                deltas.apply(stretch, [stored[offset : offset + count]])
+                deltas.apply(stretches[row : row + 1], [answer[offsets[row] : offsets[row] + counts[row]]])
             except deltas.Refused as fault:
-                raise self._damaged(layer, f"the patch of piece {piece} {fault}, or its base is damaged") from None
+                raise self._damaged(layer, f"the patch of piece {pieces[row]} {fault}") from None
 
     def _damaged(self, layer: Layer, reason: str) -> ArchiveError:
         assert self._objects
         where = f"{self._objects.url}/{layer.key}"
         return ArchiveError(f"{where} is damaged: {reason}. Restore it from a copy, or use another version.")
-
-
-def _copy(target: memoryview, source: memoryview) -> None:
-    """Without the GIL."""
-    np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))

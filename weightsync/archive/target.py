@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 
 from weightsync._native import kernels
 from weightsync._native.copies import Copies
+from weightsync.archive import format as form
 from weightsync.archive.crowd import Stopped
+from weightsync.archive.format import Digests
+from weightsync.archive.supply import Span
 from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpus
 from weightsync.engine.region import as_segments
 
@@ -31,21 +34,32 @@ class Target:
 
     def store(self, copies: Copies, src_base: int) -> None:
         """From the host's memory, to addresses in the rank's buffer."""
-        segments, copies = self._segments, copies.copy()
-        copies["dst"] += (segments.pointers - segments.offsets)[
-            segments.offsets.searchsorted(copies["dst"], "right") - 1
-        ]
-        copies["src"] += src_base
+        copies = self._located(copies, src_base)
         with self._permit():
             if self._device:
                 self._upload(self._device, copies)
             else:
                 kernels.run(copies)
 
+    def digest_and_store(self, copies: Copies, span: Span) -> Digests:
+        """For copies that read the span's pieces. What they have stored is of use only if the digests are right."""
+        if self._device:
+            found = span.digests()
+            self.store(copies, span.body)
+            return found
+        with self._permit():
+            return form.digests(span.data, span.places, span.lengths, self._located(copies, span.body))
+
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._storing)
+
+    def _located(self, copies: Copies, src_base: int) -> Copies:
+        offsets, copies = self._segments.offsets, copies.copy()
+        copies["dst"] += (self._segments.pointers - offsets)[offsets.searchsorted(copies["dst"], "right") - 1]
+        copies["src"] += src_base
+        return copies
 
     @contextmanager
     def _permit(self) -> Iterator[None]:

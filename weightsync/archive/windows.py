@@ -26,7 +26,7 @@ STAGE_BYTES = 256 << 20
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Some pieces of one file, by rising number, and the copies that read them. `src` counts from the file's body."""
+    """Some pieces of one file, by rising number, and the copies that read them, by rising offset in its body."""
 
     file: int
     pieces: Ints
@@ -120,6 +120,7 @@ class Contents:
         src = sources.views.narrow(held[rows[firsts[index]]], parts)
         dst = Views.of(own, sources.width).narrow(parts.shards, parts)
         moves = Moves.between(windows[firsts[index]], src, dst, parts.sizes).merged()
+        moves = moves[np.lexsort([moves.src, moves.ranks])]
 
         pieces, distinct = np.unique(pieces, return_index=True)
         numbers = np.arange(1, len(keys))
