@@ -1,5 +1,6 @@
 """Baselines, scans and patches on the CPU."""
 
+import hashlib
 import random
 
 import numpy as np
@@ -58,6 +59,32 @@ def test_patches_are_as_the_format_says_and_cover_each_element_once(codec):
     assert np.array_equal(covered, ends.expected(0) == ends.expected(1))
 
 
+STORED = {
+    ("float8_e4m3fn", "float8_e4m3fn"): "69305ccd7dd7cdc4",
+    ("bfloat16", "bfloat16"): "1b9dcdfe55bc8c54",
+    ("float32", "float32"): "e5d086d4d5cb873b",
+    ("complex128", "complex128"): "ef03e3b3ad142ec8",
+    ("float32", "bfloat16"): "b3169ea7fc978757",
+}
+
+
+@pytest.mark.parametrize("dtypes", STORED)
+def test_patches_have_the_bytes_that_archives_already_store(codec, dtypes):
+    """Its numbers come from a hash, since numpy does not promise to keep its random ones."""
+    ends, stored, size = Ends(*flat(dtypes, 40_003)), hashlib.sha256(), itemsize(dtypes[0])
+    noise = np.frombuffer(hashlib.shake_128().digest(2 * len(ends.values)), np.uint8).reshape(2, -1)
+    ends.values[:] = noise[0]
+    ends.scan(compare=False)
+    lowest = ends.values[size - itemsize(dtypes[1]) :: size]
+    for step, one_in in enumerate([20_000, 300, 256, 30, 4]):
+        chosen = np.frombuffer(hashlib.shake_128(bytes([step])).digest(2 * len(lowest)), "<u2") % one_in == 0
+        steps = noise[1, : len(lowest)]
+        lowest[chosen] += (steps if step % 2 else np.array([1, 255], np.uint8)[steps % 2])[chosen]
+        [patches] = ends.scan()
+        stored.update(b"".join(patches))
+    assert stored.hexdigest()[:16] == STORED[dtypes]
+
+
 @pytest.mark.parametrize("dtypes", PLAIN)
 def test_changes_of_every_size_at_the_edges_of_blocks(codec, dtypes):
     width = min(itemsize(dtypes[0]), 8)
@@ -70,6 +97,19 @@ def test_changes_of_every_size_at_the_edges_of_blocks(codec, dtypes):
         words[2 * per_block : 2 * per_block + 900] += words.dtype.type(1)
         words[3 * per_block - 1 :][:1] += change  # After the longest gap.
         assert ends.sync(in_place=True)[0]
+
+
+def test_a_scan_casts_every_tie_infinity_and_nan_as_a_dense_copy_does(codec):
+    """Every bfloat16 is a high half, but few at a time, so that the piece does not go dense."""
+    ends = Ends(*flat(("float32", "bfloat16"), (1 << 20) + 7))
+    floats, highs = ends.values.view(np.uint32), np.arange(1 << 16, dtype=np.uint32) << 16
+    floats[:] = 0
+    ends.sync(in_place=True)
+    for low in (0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF):
+        floats[-15 * len(highs) :: 15] = highs | low
+        floats[-1] = 0x7F80_0000 | low
+        assert ends.sync(in_place=True)[0]
+        assert torch.equal(from_baseline(ends), ends.expected())
 
 
 @pytest.mark.parametrize("dtypes", [BF16, ("float32", "bfloat16")])

@@ -51,23 +51,41 @@ WS_INLINE void put_magnitudes(ws_bits *bits, const int64_t *by, int64_t count) {
     }
 }
 
+/* Each `put` waits for the last, so it takes four codes at a time. A sign and k bits are at most 14. */
+WS_INLINE void put_gaps(ws_bits *bits, const ws_changes *changes, int k) {
+    uint16_t lows[WS_BLOCK_BYTES], highs[WS_BLOCK_BYTES];
+    int64_t count = changes->count, whole = count / 4 * 4;
+    lows[0] = 2 * low_bits(changes->at[0], k) + (changes->by[0] < 0), highs[0] = changes->at[0] >> k;
+    for (int64_t i = 1; i < count; i++) {
+        uint16_t gap = changes->at[i] - changes->at[i - 1] - 1;
+        lows[i] = 2 * (gap & ((1 << k) - 1)) + ((uint64_t)changes->by[i] >> 63), highs[i] = gap >> k;
+    }
+    for (int64_t i = 0; i < whole; i += 4) {
+        uint64_t four = 0;
+        for (int j = 3; j >= 0; j--) four = four << (k + 1) | lows[i + j];
+        put(bits, four, 4 * (k + 1));
+    }
+    for (int64_t i = whole; i < count; i++) put(bits, lows[i], k + 1);
+    int64_t i = 0;
+    while (i < count) {
+        int length = i + 4 <= count ? highs[i] + highs[i + 1] + highs[i + 2] + highs[i + 3] + 4 : STEP_BITS + 1;
+        if (length > STEP_BITS) {
+            put_unary(bits, highs[i++]);
+            continue;
+        }
+        uint64_t four = 0;
+        for (int j = 3; j >= 0; j--) four = (2 * four + 1) << highs[i + j];
+        put(bits, four, length), i += 4;
+    }
+}
+
 WS_INLINE uint8_t *encode_block(const ws_changes *changes, int64_t words, uint8_t *out) {
     int64_t count = changes->count;
     uint64_t large = 0;
     for (int64_t i = 0; i < count; i++) large |= ((uint64_t)changes->by[i] + 1) & ~2ull;
     ws_bits bits = {put_varint(out, 2 * count + (large != 0))};
     if (!count) return bits.out;
-    int k = gap_bits(words, count);
-    for (int64_t i = 0, next = 0; i < count; i++) {
-        int64_t at = changes->at[i];
-        put(&bits, 2 * low_bits(at - next, k) + (changes->by[i] < 0), k + 1);
-        next = at + 1;
-    }
-    for (int64_t i = 0, next = 0; i < count; i++) {
-        int64_t at = changes->at[i];
-        put_unary(&bits, (at - next) >> k);
-        next = at + 1;
-    }
+    put_gaps(&bits, changes, gap_bits(words, count));
     if (large) put_magnitudes(&bits, changes->by, count);
     return bits.out + (bits.count > 0);
 }

@@ -2,27 +2,32 @@
 #pragma once
 
 #include "deltas.h"
+#include "kernels_floats.h"
 #include "kernels_rows.h"
 
 /* A change takes at most 130 bits for 8 bytes, or 19 for one. */
 #define MAX_CODED_BYTES (3 * WS_BLOCK_BYTES)
 /* Bits are read and written 8 bytes at a time, so this much must follow them. */
 #define SLACK_BYTES 32
+/* With 1% changed, 64 words have more changes than this one time in 250. */
+#define PLACES_AT_ONCE 3
 
 /* A block's changes, and the rising numbers of the words that they are to. */
 typedef struct {
     int64_t count;
-    uint16_t at[WS_BLOCK_BYTES];
+    uint16_t at[WS_BLOCK_BYTES + PLACES_AT_ONCE];
     int64_t by[WS_BLOCK_BYTES];
 } ws_changes;
 
-/* The first three give the sum of the new bytes. They prefetch what follows their memory, as that is usually next. */
+/* The first four give the sum of the new bytes. They prefetch what follows their memory, as that is usually next. */
 typedef struct {
     const char *name;
     bool (*supported)(void);
     uint64_t (*sum)(const char *bytes, int64_t nbytes);
-    /* Lists how `now` differs from `old`, and makes them equal. `changes` are the last block's until then. */
+    /* Lists how `now` differs from `old`, and makes them equal. There is at least one word. */
     uint64_t (*compare)(const char *now, char *old, int64_t nbytes, int width, ws_changes *changes);
+    /* The same, for bfloat16 words that it casts from twice `nbytes` of float32. */
+    uint64_t (*compare_floats)(const char *floats, char *old, int64_t nbytes, ws_changes *changes);
     /* Streams `base` and the changes to `target`, with no fence. */
     uint64_t (*rebuild)(const char *base, char *target, int64_t nbytes, int width, const ws_changes *changes);
     /* These give the end of the block, or NULL if it is malformed or goes past `end`. */

@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-/* A source that is cast or strided is packed this much at a time: see CHUNK_BYTES (kernels_digest.c). */
+/* A source that `compare` cannot read is packed this much at a time: see CHUNK_BYTES (kernels_digest.c). */
 #define STAGE_BYTES (256 << 10)
 #define MAX_BOX_BYTES (3 + 9 * (2 + 2 * WS_MAX_DIMS))
 #define MIN_TRIAL_BYTES (64 << 10)
@@ -128,15 +128,20 @@ static void scan_copy(ws_writer *writer, const ws_copy *copy, char *baseline, ws
     int64_t size = ws_itemsize(copy->dst_dtype), total = bytes_of(copy), first = 0;
     if (!total) return;
     ws_copy source = merged(copy, copy->src_strides);
-    bool is_packed = copy->src_dtype == copy->dst_dtype && source.ndim == 1 && source.dst_strides[0] == size;
+    bool is_flat = source.ndim == 1 && source.dst_strides[0] == ws_itemsize(copy->src_dtype);
+    bool is_packed = is_flat && copy->src_dtype == copy->dst_dtype;
+    bool narrows = is_flat && baseline && copy->src_dtype == WS_FLOAT32 && copy->dst_dtype == WS_BFLOAT16;
+    const ws_codec *codec = ws_active_codec;
     begin_box(writer, copy);
     for (; first < total && writer->outcome == WS_ENCODED; first += WS_BLOCK_BYTES) {
         const char *src = (const char *)copy->src, *now = is_packed ? src + first : stage + first % STAGE_BYTES;
         int64_t nbytes = smaller(total - first, WS_BLOCK_BYTES);
-        if (now == stage) ws_copy_pack(copy, src, stage, first / size, smaller(total - first, STAGE_BYTES) / size);
-        uint64_t sum = baseline ? ws_active_codec->compare(now, baseline + first, nbytes, width_of(size), changes)
-                                : ws_active_codec->sum(now, nbytes);
-        int64_t length = ws_active_codec->encode(changes, nbytes / width_of(size), coded) - coded;
+        if (now == stage && !narrows)
+            ws_copy_pack(copy, src, stage, first / size, smaller(total - first, STAGE_BYTES) / size);
+        uint64_t sum = narrows    ? codec->compare_floats(src + 2 * first, baseline + first, nbytes, changes)
+                       : baseline ? codec->compare(now, baseline + first, nbytes, width_of(size), changes)
+                                  : codec->sum(now, nbytes);
+        int64_t length = codec->encode(changes, nbytes / width_of(size), coded) - coded;
         add_block(writer, first, nbytes, sum, coded, length);
     }
     if (baseline && first < total) fill(copy, baseline, first);

@@ -17,16 +17,19 @@ WS_INLINE void absorb(ws_sums *sums, const char *line, const uint64_t *keys) {
 
 WS_INLINE uint64_t total(const ws_sums *sums) { return *sums; }
 
-/* The sum carries into the top bit of each byte that is not zero, and the product gathers those bits. */
-WS_INLINE uint64_t differing(const char *line, const char *other) {
-    const uint64_t lower = 0x7f7f7f7f7f7f7f7f;
-    uint64_t bytes = 0;
+/* The sum carries into the top bit of each word that is not zero, and the product gathers those bits. */
+WS_INLINE uint64_t differing(const char *line, const char *other, int width) {
+    uint64_t tops = 0, gather = 0, words = 0;
+    int each = 8 / width;
+    for (int i = 0; i < each; i++) tops |= 1ull << (8 * width * (i + 1) - 1), gather |= 1ull << (8 * width - 1) * i;
     for (int at = 0; at < LINE_BYTES; at += 8) {
         uint64_t bits = LOAD(uint64_t, line + at) ^ LOAD(uint64_t, other + at);
-        bytes |= ((((bits & lower) + lower) | bits) & ~lower) * 0x0002040810204081 >> 56 << at;
+        words |= ((((bits & ~tops) + ~tops) | bits) & tops) * gather >> (64 - each) << at / width;
     }
-    return bytes;
+    return words;
 }
+
+WS_INLINE bool narrow_line(const char *floats, char *line) { return false; }
 
 WS_INLINE void stream(const char *line, char *target) { memcpy(target, line, LINE_BYTES); }
 

@@ -24,21 +24,27 @@ def change(workload: Workload, tensors: Tensors, side: Side, rank: int, fraction
         ]
 
 
-def scan_over_memcpy(nbytes: int, fraction: float, rounds: int) -> float:
-    """The speed of comparing and encoding on one core, over that of copying the same bytes."""
+def scan_over_memcpy(nbytes: int, fraction: float, rounds: int, source: str = "bfloat16") -> float:
+    """The speed of comparing and encoding on one core, over that of copying the same `nbytes` of bfloat16.
+
+    A `source` of float32 has twice as many bytes, and is cast on the way.
+    """
     random = np.random.default_rng(0)
     weights = random.integers(-(2**15), 2**15, nbytes // 2, np.int16)
-    target = weights.copy()
-    route = records.contiguous(np.array([weights.ctypes.data]), np.array([0]), np.array([len(weights)]))
-    route["src_dtype"] = route["dst_dtype"] = records.DTYPES.index("bfloat16")
-    route["src_strides"] = route["dst_strides"] = 2 * route["src_strides"]
+    weights &= ~0x4000  # So that none is a NaN.
+    target, shift = weights.copy(), {"bfloat16": 0, "float32": 16}[source]
+    masters = weights.astype(np.int32) << shift if shift else weights
+    route = records.contiguous(np.array([masters.ctypes.data]), np.array([0]), np.array([len(weights)]))
+    route["src_dtype"], route["dst_dtype"] = map(records.DTYPES.index, (source, "bfloat16"))
+    route["src_strides"] *= masters.itemsize
+    route["dst_strides"] *= weights.itemsize
     pieces = cutting.cut(route, cutting.piece_bytes(nbytes))
     scanner = Baseline(pieces, None).scanner(pieces, None)
     scanner.run(0, len(pieces), compare=False)
     scans_s, copies_s = [], []
     for _ in range(rounds):
         places, steps = _draw(random, len(weights), fraction)
-        weights[places] += steps
+        masters[places] += steps.astype(masters.dtype) << shift
         start_s = time.perf_counter()
         scanner.run(0, len(pieces))
         scanned_s = time.perf_counter()
