@@ -47,6 +47,7 @@ class Receiver:
 
     lends_weights = True
     """Whether peers may read the weights themselves. Turn it off if they are changed in ways that torch cannot see."""
+    _keeps_base = True
 
     def __init__(
         self,
@@ -87,7 +88,9 @@ class Receiver:
             terms = 'mode="inplace"' if inplace else "a mode with a spare buffer"
             terms += " and archive=" * bool(archive) + " and follow=False" * (not follow)
             manifest = self._buffers.manifest
-            listing = station.meet(manifest, rank, world_size, terms, can_relay=not inplace, follows=follow)
+            listing = station.meet(
+                manifest, rank, world_size, terms, can_relay=not inplace, follows=follow, keeps_base=self._keeps_base
+            )
             finder = Finder(station, listing, landing.lender.mail, archive) if rank == 0 else None
         except BaseException:
             station.close()

@@ -1,6 +1,6 @@
 """Baselines as the snapshot of `sync_async`: whether they can hold all that a round will send, and filling them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -71,8 +71,13 @@ class Keeper:
         """Quantising that takes other ranks cannot be done ahead of the round."""
         if replica.supply and replica.supply.trades:
             return False
-        transports = (self._routes.transport(key) or "").split("+")
-        return all(map(self._scans.keeps_baseline, transports)) and all(cut.is_kept for cut in [*replica.cuts.values()])
+        transports = self._routes.transport(key)
+        if transports and not self._keeps(replica.charge.result().group, transports.split("+")):
+            return False
+        return self._scans.is_on and all(cut.is_kept for cut in [*replica.cuts.values()])
+
+    def _keeps(self, group: Group, transports: Iterable[str]) -> bool:
+        return all(self._scans.keeps_baseline(group, each) for each in transports)
 
     def _roster(self, known: Collection[int]) -> tuple[int, list[Group]]:
         """On the store's thread: how many replicas there are, and those that this rank has not been told of."""
@@ -86,13 +91,12 @@ class Keeper:
         groups = [each.charge.result().group for each in replicas]
         if not {each.layout for each in newcomers} <= {each.layout for each in groups}:
             return None
-        members = (member for group in newcomers for member in group.members)
-        if not all(self._scans.keeps_baseline(transport_to(member.mailbox)) for member in members):
+        if not all(self._keeps(group, map(transport_to, group.mailboxes)) for group in newcomers):
             return None
         for replica, group in zip(replicas, groups, strict=True):
             keep.supplies.add(supply := self._routes.supply(replica, placement))
             transports = {rank: transport_to(group.members[rank].mailbox) for rank in replica.routes}
-            if supply.trades or not all(map(self._scans.keeps_baseline, transports.values())):
+            if supply.trades or not self._keeps(group, transports.values()):
                 return None
             supplied = supply.place(placement)
             keep.cuts.update(self._routes.cut(replica, rank, supplied, each) for rank, each in transports.items())

@@ -44,7 +44,7 @@ class Office:
             is_near = transport != "tcp" or is_on_link(group.lead.host)
             trainers_gbps = self._listing.group.gbps(transport) * is_near
             site = Site(group.layout, group.lead.host, group.gbps(transport), trainers_gbps)
-        return Case(group, plan, Proof(plan.assignment.counts, site))
+        return Case(group, plan, Proof(plan.assignment.counts, site, group.keeps_base))
 
     @cached_property
     def _planner(self) -> Planner:

@@ -109,7 +109,7 @@ class Routes:
             paths = [replica.paths[rank][need.targets[rank].key] for rank in replica.routes]
             if any(path.link.broken.done() for path in paths):
                 return None
-            routes = [path.prepared[need.placement][self._is_stream(path, need)] for path in paths]
+            routes = [path.prepared[need.placement][self._is_stream(replica, path, need)] for path in paths]
         except LookupError:
             return None
         if need.is_chain and not all(isinstance(each, Course) and each.cut.can_vouch for each in routes):
@@ -120,8 +120,8 @@ class Routes:
         """It opens no link once the errand has ended."""
         return self.planner.submit(partial(self._prepare, replica, need, errand))
 
-    def _is_stream(self, path: Path, need: Need) -> bool:
-        return need.is_stream or self._scans.keeps_baseline(path.link.transport)
+    def _is_stream(self, replica: Replica, path: Path, need: Need) -> bool:
+        return need.is_stream or self._scans.keeps_baseline(replica.charge.result().group, path.link.transport)
 
     # ---- On the planner's thread ----
 
@@ -134,8 +134,9 @@ class Routes:
         return self._route(replica)
 
     def cut(self, replica: Replica, rank: int, supplied: Placement, transport: str) -> Cut:
-        wanted = replica.charge.result().group.members[rank].manifest
-        cut = replica.cuts[rank] = self._scans.cut(replica.routes[rank], wanted, supplied, transport)
+        group = replica.charge.result().group
+        wanted, baseline = group.members[rank].manifest, self._scans.keeps_baseline(group, transport)
+        cut = replica.cuts[rank] = self._scans.cut(replica.routes[rank], wanted, supplied, baseline)
         return cut
 
     def _route(self, replica: Replica) -> Supply:
@@ -157,7 +158,7 @@ class Routes:
                 if not errand.is_open:
                     return []
                 path = self._path(replica.paths.setdefault(rank, {}), need.targets[rank])
-            prepared, is_stream = path.prepared.setdefault(need.placement, {}), self._is_stream(path, need)
+            prepared, is_stream = path.prepared.setdefault(need.placement, {}), self._is_stream(replica, path, need)
             if is_stream and is_stream not in prepared:
                 prepared[is_stream] = Course(path.link, self.cut(replica, rank, supplied, path.link.transport))
             elif is_stream not in prepared:

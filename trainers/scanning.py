@@ -13,6 +13,7 @@ import numpy as np
 
 from weightsync._native import copies as records
 from weightsync._native.copies import Copies
+from weightsync.channel.directory import Group
 from weightsync.deltas import Baseline, Scanner, Voucher
 from weightsync.errors import TransportError
 from weightsync.places import Place
@@ -183,13 +184,17 @@ class Scans:
         self._scans: WeakValueDictionary[bytes, Scan] = WeakValueDictionary()
         self._cuts: WeakKeyDictionary[Placement, WeakValueDictionary[tuple[str, bool], Cut]] = WeakKeyDictionary()
 
-    def keeps_baseline(self, transport: str) -> bool:
-        """Within a host, a copy is quicker than a comparison."""
-        return self._delta if isinstance(self._delta, bool) else transport != "shm"
+    @property
+    def is_on(self) -> bool:
+        return bool(self._delta)
 
-    def cut(self, route: Copies, wanted: str, placement: Placement, transport: str) -> Cut:
+    def keeps_baseline(self, replica: Group, transport: str) -> bool:
+        """Within a host, a copy is quicker than a comparison."""
+        return replica.keeps_base and (self._delta if isinstance(self._delta, bool) else transport != "shm")
+
+    def cut(self, route: Copies, wanted: str, placement: Placement, baseline: bool) -> Cut:
         """It lives, and so does its baseline, for as long as somebody holds it."""
-        cuts, baseline = self._cuts.setdefault(placement, WeakValueDictionary()), self.keeps_baseline(transport)
+        cuts = self._cuts.setdefault(placement, WeakValueDictionary())
         if not (cut := cuts.get((wanted, baseline))):
             cut = cuts[wanted, baseline] = Cut(self._sections(route, wanted, placement, baseline))
         return cut

@@ -222,6 +222,7 @@ class _Receiver(Receiver):
 
     def __init__(self, reload: Reload, join: Join, rank: int, world_size: int) -> None:
         self._reload, self._watched = reload, reload.shards
+        self._keeps_base = join.mode != "inplace"
         super().__init__(
             reload.shards,
             join.channel,

@@ -52,6 +52,26 @@ def test_like_replicas_share_one_baseline_in_the_dtype_of_the_wire(channel):
     assert all(each in before for each in baselines())
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_replica_that_keeps_no_base_costs_no_baseline(channel, monkeypatch, caplog, is_async):
+    whole, patched, repacked, before = start(), rollout(), rollout(torch.float32), baselines()
+    source = torch.nn.ParameterDict(whole)
+    source["bias"].requires_grad_(False)
+    sender, receivers = channel.sender(source, delta=True, min_replicas=2), [channel.receiver(patched)]
+    monkeypatch.setattr(ws.Receiver, "_keeps_base", False)
+    receivers.append(channel.receiver(repacked, mode="inplace"))
+    if is_async:
+        monkeypatch.setattr(sender, "sync", lambda step: sender.sync_async(step).result())
+    for version in (1, 2, 3):
+        nudge(whole, version)
+        sent = deliver(sender, *receivers).nbytes - nbytes(repacked)
+        assert sent == nbytes(patched) if version == 1 else 0 < sent < nbytes(patched) / 80
+        assert_holds([patched, repacked], whole)
+        repacked["bias"].zero_()
+    assert sum(each.nbytes for each in baselines() if each not in before) < 1.01 * nbytes(patched)
+    assert "must be sent dense" not in caplog.text
+
+
 def test_weights_that_have_all_changed_go_dense(channel):
     whole, served = {"w": torch.zeros(1 << 18, dtype=torch.int32)}, blank({"w": (1 << 18,)}, torch.int32)
     sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)

@@ -44,6 +44,8 @@ class Member(BaseModel):
     """The speed of each of its NICs, by transport and name. 0 is unknown."""
     can_relay: bool = False
     follows: bool = True
+    keeps_base: bool = True
+    """Whether a version is still there when the next one comes, so that patches can fit."""
 
 
 class Group(BaseModel):
@@ -56,6 +58,10 @@ class Group(BaseModel):
     @property
     def lead(self) -> Peer:
         return self.members[0].mailbox
+
+    @property
+    def keeps_base(self) -> bool:
+        return all(member.keeps_base for member in self.members)
 
     def gbps(self, transport: str) -> float:
         """Of all its NICs together. Ranks of one host may share them."""

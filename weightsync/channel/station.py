@@ -85,14 +85,22 @@ class Station:
         *,
         can_relay: bool = False,
         follows: bool = True,
+        keeps_base: bool = True,
     ) -> Listing:
         rails = self.engine.rails
         gbps = {
             name: {nic.name: nic.gbit_per_s for nic in rails if nic.transport == name}
             for name in self.engine.transports
         }
-        mailbox, digest = self.engine.mailbox, manifest.digest
-        me = Member(mailbox=mailbox, manifest=digest, terms=terms, gbps=gbps, can_relay=can_relay, follows=follows)
+        me = Member(
+            mailbox=self.engine.mailbox,
+            manifest=manifest.digest,
+            terms=terms,
+            gbps=gbps,
+            can_relay=can_relay,
+            follows=follows,
+            keeps_base=keeps_base,
+        )
 
         def check(siblings: Sequence[Peer]) -> None:
             for peer in siblings:

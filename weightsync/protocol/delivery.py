@@ -14,6 +14,7 @@ class Proof(NamedTuple):
     """How many trainer ranks write to each of the replica's ranks."""
     site: Site | None = None
     """None if it cannot be in a chain."""
+    keeps_base: bool = True
 
 
 @dataclass(slots=True, eq=False)

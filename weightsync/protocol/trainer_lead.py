@@ -238,7 +238,8 @@ class TrainerLead:
         for replica in present:
             backoff = replica.backoff
             patience_s = backoff.patience_s if can_spare_stalled else timeout_s
-            base = replica.holds if replica.from_patches.is_over() else 0
+            keeps_base = isinstance(replica.plan, Proof) and replica.plan.keeps_base
+            base = replica.holds if replica.from_patches.is_over() and keeps_base else 0
             are_over = replica.from_chains.is_over(), replica.from_forwarding.is_over()
             # A replica whose transfers stall must not hold others up.
             may_chain = all(are_over) and not backoff.cause
