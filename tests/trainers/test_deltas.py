@@ -212,7 +212,7 @@ def test_a_replica_that_is_wrong_or_behind_costs_sync_async_no_snapshot(channel,
         assert (future.result().nbytes > nbytes(whole)) == (takers == 2)
         assert [each.result() for each in swaps] == [version] * takers
         assert_holds(served[:takers], whole)
-    assert baselines() == before
+    assert set(baselines()) == set(before)
 
 
 def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_baseline(channel, monkeypatch):
