@@ -147,13 +147,14 @@ static const char *next_source(const ws_op *op) {
 
 static int64_t next_offset(const ws_op *op) { return op->copy->dst + distance(op, op->copy->dst_strides); }
 
-/* Whether the next elements, with the copies that continue them, go as a one-sided write. */
+/* Whether the next elements, with the copies or pages that continue them, go as a one-sided write. */
 static bool starts_write(const ws_op *op, const ws_link *link) {
     if (!link->direct) return false;
     int64_t skipped_bytes = op->sent * itemsize(op), nbytes = dst_run(op->copy) * itemsize(op);
     if (!is_one_run(op->copy)) return nbytes >= link->traits->min_run_bytes;
-    for (const ws_copy *copy = op->copy; nbytes < link->traits->min_run_bytes && nbytes - skipped_bytes < op->left_bytes;) {
-        if (op->page || (++copy)->dst != op->copy->dst + nbytes || !is_one_run(copy)) return false;
+    for (int64_t ahead = 1; nbytes < link->traits->min_run_bytes && nbytes - skipped_bytes < op->left_bytes; ahead++) {
+        const ws_copy *copy = op->page ? op->copy : op->copy + ahead;
+        if ((op->page ? op->page[ahead].offset : copy->dst) != op->copy->dst + nbytes || !is_one_run(copy)) return false;
         nbytes += ws_copy_elements(copy) * ws_itemsize(copy->dst_dtype);
     }
     return true;

@@ -48,6 +48,20 @@ def test_pages_land_in_their_places_and_count_once(ends, allocate, make_source, 
     assert ends[1].counter.arrived(3) == 0
 
 
+@pytest.mark.parametrize(("page_bytes", "count"), [(7, 30_000), (224, 3000), (14336, 100)])
+@pytest.mark.parametrize("gaps", [0, 9])
+def test_scattered_pages_are_gathered_into_runs(ends, allocate, make_source, page_bytes, count, gaps):
+    rng = np.random.default_rng(count)
+    pages, places = rng.permutation(count), np.delete(np.arange(count + gaps), rng.permutation(count)[:gaps])
+    source = make_source(count * page_bytes)
+    array, link, _ = allocate((count + gaps + 2) * page_bytes)
+    expected = array.copy().reshape(-1, page_bytes)
+    expected[places + 1] = source.reshape(count, -1)[pages]
+    link.write_pages(source, page_bytes, Pages(pages, page_bytes), Pages(places + 1, page_bytes), imm=3)
+    ends[1].counter.wait(3, timeout=PATIENCE_S)
+    assert np.array_equal(array, expected.ravel())
+
+
 @pytest.mark.parametrize(
     ("pages", "places", "complaint"),
     [
