@@ -22,18 +22,24 @@ Source: TypeAlias = "Buffer | torch.Tensor | DeviceMemory"
 """Contiguous bytes, on the host or on a GPU."""
 
 
-class SharedMemory:
-    """Zeroed memory that writers on this host store straight into. It has no name, so it dies with its last user."""
+_INPLACE = 'use a Receiver with mode="inplace", which needs no second copy'
 
-    def __init__(self, nbytes: int) -> None:
+
+class SharedMemory:
+    """Zeroed memory that writers on this host store straight into. It has no name, so it dies with its last user.
+
+    If there is not enough, the error advises the user to find more, or to do `instead`.
+    """
+
+    def __init__(self, nbytes: int, *, instead: str = _INPLACE) -> None:
         if nbytes <= 0:
             raise ValueError(f"shared memory needs a positive size, not {nbytes}")
-        self.nbytes = nbytes
+        self.nbytes, self._instead = nbytes, instead
         try:
             # The kernel answers a request that is too large with the OOM killer, not with an error.
             available_bytes, limit = available_memory()
             if nbytes > available_bytes:
-                raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
+                raise self._shortage(f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
             self.fd = memfd("weightsync")
             weakref.finalize(self, os.close, self.fd).atexit = False
             prefer_huge_pages(self.fd, nbytes)
@@ -41,7 +47,7 @@ class SharedMemory:
             os.posix_fallocate(self.fd, 0, nbytes)
             forbid_shrinking(self.fd)
         except OSError as error:
-            raise _shortage(nbytes, explain(error.errno or 0)) from None
+            raise self._shortage(explain(error.errno or 0)) from None
         self.mapping = self.map()
 
     def map(self) -> Mapping:
@@ -49,18 +55,16 @@ class SharedMemory:
         try:
             return Mapping(self.fd, self.nbytes)
         except OSError as error:
-            raise _shortage(self.nbytes, explain(error.errno or 0)) from None
+            raise self._shortage(explain(error.errno or 0)) from None
 
     def discard(self) -> None:
         """Returns the pages to the system now, even if a frozen writer still maps them."""
         self.mapping.discard()
 
-
-def _shortage(nbytes: int, cause: str) -> TransportError:
-    return TransportError(
-        f"cannot get {nbytes / 2**20:,.0f} MiB of shared memory: {cause}. "
-        'Raise that limit, or use a Receiver with mode="inplace", which needs no second copy'
-    )
+    def _shortage(self, cause: str) -> TransportError:
+        return TransportError(
+            f"cannot get {self.nbytes / 2**20:,.0f} MiB of shared memory: {cause}. Raise that limit, or {self._instead}"
+        )
 
 
 class DeviceMapping:
@@ -86,7 +90,7 @@ class DeviceMemory(DeviceMapping):
     It is not from torch's allocator, which knows of the kernels that still use a tensor. See `hold`.
     """
 
-    def __init__(self, nbytes: int, device: gpus.DeviceLike = "cuda") -> None:
+    def __init__(self, nbytes: int, device: gpus.DeviceLike = "cuda", *, instead: str = _INPLACE) -> None:
         if nbytes <= 0:
             raise ValueError(f"device memory needs a positive size, not {nbytes}")
         gpu = gpus.named(device)
@@ -95,7 +99,7 @@ class DeviceMemory(DeviceMapping):
         except TransportError as error:
             raise TransportError(
                 f"cannot get {nbytes / 2**20:,.0f} MiB on GPU {gpu.pci_address}: {error}. "
-                'Leave that much free, or use a Receiver with mode="inplace", which needs no second copy'
+                f"Leave that much free, or {instead}"
             ) from None
         weakref.finalize(self, os.close, self.fd).atexit = False
         super().__init__(gpu, pointer, nbytes)
