@@ -11,17 +11,22 @@ from torch import Tensor
 
 from weightsync._native import moe as native
 from weightsync.engine import DeviceMemory, SharedMemory
+from weightsync.errors import TransportError
 from weightsync.rollout.moe.settings import Settings
 
 Indices = NDArray[np.int64]
 _ALIGN_BYTES = 4096
+_INSTEAD = "lower max_tokens"
 
 
 def allocate(settings: Settings, device: torch.device | str | int) -> "Buffers":
-    with torch.inference_mode(False):  # Otherwise they could be changed only in that mode.
-        if isinstance(device, torch.device | str) and torch.device(device).type == "cpu":
-            return HostBuffers(settings)
-        return DeviceBuffers(settings, device)
+    try:
+        with torch.inference_mode(False):  # Otherwise they could be changed only in that mode.
+            if isinstance(device, torch.device | str) and torch.device(device).type == "cpu":
+                return HostBuffers(settings)
+            return DeviceBuffers(settings, device)
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise TransportError(f"the exchange's buffers do not fit ({error}); lower max_tokens or max_rows") from None
 
 
 def host_rows(rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -95,7 +100,7 @@ def _rows(tensor: Tensor) -> tuple[int, int]:
 
 class HostBuffers(Buffers):
     def __init__(self, settings: Settings) -> None:
-        self.memory = SharedMemory(_offsets(settings)[-1])
+        self.memory = SharedMemory(_offsets(settings)[-1], instead=_INSTEAD)
         super().__init__(settings, torch.from_numpy(np.frombuffer(memoryview(self.memory.mapping), np.uint8)))
         self._weights = self.weights.numpy()
 
@@ -117,7 +122,7 @@ class DeviceBuffers(Buffers):
     memory: DeviceMemory
 
     def __init__(self, settings: Settings, device: torch.device | str | int) -> None:
-        self.memory = DeviceMemory(_offsets(settings)[-1], device)
+        self.memory = DeviceMemory(_offsets(settings)[-1], device, instead=_INSTEAD)
         self.gpu = self.memory.device.pci_address
         super().__init__(settings, self.memory.tensor)
         self._own_at = (settings.world_size - 1) * settings.max_tokens

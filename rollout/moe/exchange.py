@@ -80,8 +80,6 @@ class ExpertExchange:
         transport: Transports = "auto",
         timeout: float = 60.0,
     ) -> None:
-        max_rows = world_size * max_tokens * top_k if max_rows is None else max_rows
-        private_tokens = min(private_tokens, max_tokens)
         settings = Settings(world_size, num_experts, top_k, hidden_size, max_tokens, private_tokens, max_rows, dtype)
         if type(rank) is not int or not 0 <= rank < world_size:
             raise ValueError(f"rank must be 0 to {world_size - 1}, not {rank!r}")
@@ -89,8 +87,8 @@ class ExpertExchange:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self.rank, self._settings = rank, settings
         self.local_experts = range(rank * num_experts // world_size, (rank + 1) * num_experts // world_size)
-        self._routes = Routes(rank, world_size, num_experts, top_k, max_tokens, private_tokens)
         self._buffers = allocate(settings, device)
+        self._routes = Routes(rank, world_size, num_experts, top_k, max_tokens, settings.private_tokens)
         self._chosen = np.zeros((max_tokens, top_k), np.int64)
         self._halves = self._tokens = 0
         self._own: Sequence[Tensor] = ()
@@ -236,7 +234,7 @@ class ExpertExchange:
         planes = [tokens] if scales is None else [tokens, scales]
         for name, plane, (dtype, width) in zip(("tokens", "scales"), planes, settings.planes, strict=False):
             self._check(name, plane, (count, width), [dtype])
-        self._check("experts", experts, (count, settings.top_k), _INTEGERS, anywhere=True)
+        self._check("experts", experts, (count, settings.top_k), _INTEGERS, or_cpu=True)
         self._own = [_as_source(plane, self._buffers.grouped) for plane in planes]
         torch.from_numpy(chosen := self._chosen[:count]).copy_(experts)
         self._routes.plan(chosen, self._halves // len(_HALVES))
@@ -286,10 +284,10 @@ class ExpertExchange:
             self._peers.track(peer, link.write(b"", imm=imm))
 
     def _check_weights(self, weights: Tensor) -> None:
-        self._check("weights", weights, (self._tokens, self._settings.top_k), _FLOATS, anywhere=True)
+        self._check("weights", weights, (self._tokens, self._settings.top_k), _FLOATS, or_cpu=True)
 
     def _check(
-        self, name: str, tensor: Tensor, shape: tuple[int, int], dtypes: Sequence[torch.dtype], anywhere: bool = False
+        self, name: str, tensor: Tensor, shape: tuple[int, int], dtypes: Sequence[torch.dtype], or_cpu: bool = False
     ) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -298,7 +296,7 @@ class ExpertExchange:
                 f"{name} must be {list(shape)} of {' or '.join(map(str, dtypes))}, "
                 f"not {list(tensor.shape)} of {tensor.dtype}"
             )
-        if not anywhere and tensor.device != self._buffers.device:
+        if tensor.device != self._buffers.device and not (or_cpu and tensor.is_cpu):
             raise ValueError(f"{name} must be on {self._buffers.device}, like the exchange, not on {tensor.device}")
 
 

@@ -1,7 +1,5 @@
 """What all ranks of an exchange must agree on."""
 
-from dataclasses import dataclass, fields
-
 import torch
 
 from weightsync._native.moe import MAX_TOP_K
@@ -10,22 +8,23 @@ SCALE_BLOCK = 128
 """The values of an FP8 token that share a scale."""
 
 
-@dataclass(frozen=True, slots=True)
 class Settings:
-    world_size: int
-    num_experts: int
-    top_k: int
-    hidden_size: int
-    max_tokens: int
-    private_tokens: int
-    max_rows: int
-    dtype: torch.dtype
-
-    def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.name != "dtype"):
-            value, least = getattr(self, name), 0 if name == "private_tokens" else 1
-            if type(value) is not int or value < least:
-                raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+    def __init__(
+        self,
+        world_size: int,
+        num_experts: int,
+        top_k: int,
+        hidden_size: int,
+        max_tokens: int,
+        private_tokens: int,
+        max_rows: int | None,
+        dtype: torch.dtype,
+    ) -> None:
+        self.world_size, self.num_experts = _checked("world_size", world_size), _checked("num_experts", num_experts)
+        self.top_k, self.hidden_size = _checked("top_k", top_k), _checked("hidden_size", hidden_size)
+        self.max_tokens, self.dtype = _checked("max_tokens", max_tokens), dtype
+        self.private_tokens = min(_checked("private_tokens", private_tokens, least=0), max_tokens)
+        self.max_rows = world_size * max_tokens * top_k if max_rows is None else _checked("max_rows", max_rows)
         if self.num_experts % self.world_size:
             raise ValueError(f"{self.num_experts} experts cannot be shared evenly among {self.world_size} ranks")
         if self.top_k > MAX_TOP_K:
@@ -42,4 +41,10 @@ class Settings:
         return [(self.dtype, self.hidden_size), *scales]
 
     def as_text(self) -> dict[str, str]:
-        return {field.name: str(getattr(self, field.name)) for field in fields(self)}
+        return {name: str(value) for name, value in vars(self).items()}
+
+
+def _checked(name: str, value: int, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return value
