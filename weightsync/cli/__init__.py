@@ -12,6 +12,7 @@ import typer
 
 from weightsync.cli.bench import bench
 from weightsync.cli.bench_kv import kv
+from weightsync.cli.bench_moe import moe
 from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
 from weightsync.cli.follow import follow
@@ -39,6 +40,7 @@ app.command()(follow)
 app.command()(push)
 bench.command()(vllm)
 bench.command()(kv)
+bench.command()(moe)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {

@@ -123,7 +123,7 @@ def test_ranks_with_different_settings_all_say_so():
 
 def test_an_absent_rank_is_named_and_the_cards_of_that_try_mislead_no_later_one():
     store, before = dist.HashStore(), descriptors()
-    with pytest.raises(SyncTimeout, match="ranks 0, 2 did not join the exchange 'default' within 0.05 s"):
+    with pytest.raises(SyncTimeout, match=r"ranks 0, 2 did not join the exchange 'default' within 0.05 s"):
         ExpertExchange(rank=1, world_size=3, store=store, timeout=0.05, **SMALL)
     for _ in range(2):
         with exchanges(3, store=store) as ranks:
