@@ -1,5 +1,6 @@
 """What a transformers model expects of its checkpoint, found without memory for its weights."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,4 +41,14 @@ def tied_shards(model: nn.Module) -> list[list[Shard]]:
         view = shard.tensor
         place = (view.untyped_storage()._cdata, view.storage_offset(), view.shape, view.stride())
         groups.setdefault(place, []).append(shard)
-    return list(groups.values())
+    # These are names in memory, to which a checkpoint may add a prefix.
+    aliases = tuple(getattr(model, "all_tied_weights_keys", ()))
+    return [sorted(group, key=lambda shard: shard.name.endswith(aliases)) for group in groups.values()]
+
+
+def tied_names(model: nn.Module | None, names: Collection[str], settings: Mapping[str, Any]) -> list[list[str]]:
+    """Those of `tied_shards`. Without a model, only the usual tie that a config declares among a checkpoint's names."""
+    if model is not None:
+        return [[shard.name for shard in group] for group in tied_shards(model)]
+    embeddings = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    return [[*embeddings, "lm_head.weight"]] if settings.get("tie_word_embeddings") and len(embeddings) == 1 else []

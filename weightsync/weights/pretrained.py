@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -17,7 +17,7 @@ from weightsync.errors import PlanError, UsageError
 from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.models import download, locate
 from weightsync.shard import BlockFP8, Shard
-from weightsync.weights.expected import model_of, tied_shards
+from weightsync.weights.expected import model_of, tied_names
 from weightsync.weights.files import INDEX, listing
 from weightsync.weights.scales import declared_format
 
@@ -38,10 +38,7 @@ class Pretrained:
     @classmethod
     def open(cls, model: str) -> Self:
         """`model` is a folder, or an id on the hub. Raises `UsageError` if it is no checkpoint."""
-        located = locate(model)
-        folder = Path(located) if Path(located).is_absolute() else download(located, _HUB_FILES)
-        if not folder.is_dir():
-            raise UsageError(f"no checkpoint at {folder}; give a model's folder, or an id on the Hugging Face hub")
+        folder = _folder(model, _HUB_FILES)
         try:
             tensors, extras = _tensors(folder), _extras(folder)
             settings = json.loads(extras.get("config.json", "{}"))
@@ -50,6 +47,26 @@ class Pretrained:
             raise UsageError(str(error)) from None
         except OSError as error:
             raise UsageError(f"cannot read the checkpoint in {folder}: {error}") from None
+
+
+def extras_at(model: str) -> dict[str, bytes]:
+    """Only the configs and the tokenizer of a folder or an id. Raises `UsageError` if it has none."""
+    folder = _folder(model, _EXTRAS)
+    try:
+        extras = _extras(folder)
+    except OSError as error:
+        raise UsageError(f"cannot read the checkpoint in {folder}: {error}") from None
+    if not extras:
+        raise UsageError(f"{folder} has no config and no tokenizer; give a folder that save_pretrained() wrote")
+    return extras
+
+
+def _folder(model: str, hub_files: Sequence[str]) -> Path:
+    located = locate(model)
+    folder = Path(located) if Path(located).is_absolute() else download(located, hub_files)
+    if not folder.is_dir():
+        raise UsageError(f"no checkpoint at {folder}; give a model's folder, or an id on the Hugging Face hub")
+    return folder
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
@@ -87,11 +104,10 @@ def _extras(folder: Path) -> dict[str, bytes]:
 
 def _as_loaded(tensors: dict[str, Tensor], folder: Path, settings: dict[str, Any]) -> dict[str, Tensor]:
     """A file has a tied tensor under only one name, and an old one may lack the prefix of the base model."""
-    if not (model := model_of(folder)):
-        embeddings = [name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight"))]
-        is_tied = settings.get("tie_word_embeddings") and len(embeddings) == 1
-        return _tied(tensors, [[*embeddings, "lm_head.weight"]] if is_tied else [])
-    groups = [[shard.name for shard in group] for group in tied_shards(model)]
+    model = model_of(folder)
+    groups = tied_names(model, tensors, settings)
+    if model is None:
+        return _tied(tensors, groups)
     wanted, prefix = {name for group in groups for name in group}, f"{model.base_model_prefix}."
     absent = wanted - tensors.keys()
 
