@@ -15,6 +15,7 @@ from weightsync.cli.bench_kv import kv
 from weightsync.cli.bench_moe import moe
 from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
+from weightsync.cli.export import export
 from weightsync.cli.follow import follow
 from weightsync.cli.plan import plan
 from weightsync.cli.push import push
@@ -38,6 +39,7 @@ app.command()(status)
 app.command()(serve)
 app.command()(follow)
 app.command()(push)
+app.command()(export)
 bench.command()(vllm)
 bench.command()(kv)
 bench.command()(moe)
