@@ -45,11 +45,15 @@ def bits(tensor):
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
 
 
-def read(folder, version):
+def natively(patch, piece):
+    deltas.apply(np.array([[0, len(piece), piece.ctypes.data, piece.ctypes.data]]), [patch])
+
+
+def read(folder, version, apply=natively):
     """Whole tensors by name. Every element must be stored exactly once."""
     chain, found, counts = [*manifest(folder, version)["bases"], version], {}, {}
     for file in manifest(folder, version)["files"]:
-        for place, box in _boxes([path_of(folder, each, file["name"]) for each in chain]):
+        for place, box in _boxes([path_of(folder, each, file["name"]) for each in chain], apply):
             where = tuple(slice(start, start + size) for start, size in zip(place["offset"], box.shape, strict=True))
             for name in place["names"]:
                 found.setdefault(name, torch.empty(place["shape"], dtype=box.dtype))[where] = box
@@ -66,7 +70,7 @@ def assert_holds(folder, version, expected):
         assert torch.equal(bits(found[name]), bits(tensor)), name
 
 
-def _boxes(paths):
+def _boxes(paths, apply):
     with safe_open(paths[0], "pt") as full:
         places, digests = json.loads(full.metadata()["weightsync.boxes"]), full.get_tensor("weightsync.pieces").tolist()
         boxes = {key: full.get_tensor(key).clone() for key in full.offset_keys() if key in places}
@@ -81,6 +85,6 @@ def _boxes(paths):
             if length == len(piece):
                 piece[:] = stored
             elif length:
-                deltas.apply(np.array([[0, len(piece), piece.ctypes.data, piece.ctypes.data]]), [stored.tobytes()])
+                apply(stored.tobytes(), piece)
             assert xxh3_64_intdigest(piece) == digest
     return [(places[key], box) for key, box in boxes.items()]
