@@ -23,21 +23,25 @@ def export(
     base: Annotated[
         str | None, typer.Option(help="A model's folder or id, for the config and tokenizer that the archive lacks.")
     ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds of silence after which the store has failed.")] = 60.0,
     json: JsonFlag = False,
 ) -> None:
     """Write a version of an archive as a checkpoint that from_pretrained loads."""
     from weightsync.archive.export import Checkpoint, check_vacant, staged, write_files
     from weightsync.archive.objects import Objects
     from weightsync.archive.reader import Reader
+    from weightsync.channel import arguments
     from weightsync.weights.expected import CONFIG
     from weightsync.weights.pretrained import extras_at
 
     folder, began_at = folder.expanduser().absolute(), time.monotonic()
+    with as_usage("--timeout"):
+        patience_s = arguments.silence_s(timeout) / 2
     with as_usage("ARCHIVE"):
-        objects = Objects(archive)
+        objects = Objects(archive, patience_s=patience_s)
     check_vacant(folder)
     # One pass over a whole model would only push the replicas' versions out of the cache.
-    with closing(Reader(objects.url, use_cache=False)) as reader:
+    with closing(Reader(objects.url, use_cache=False, patience_s=patience_s)) as reader:
         record = _find(reader, objects, version)
         extras = ({} if base is None else extras_at(base)) | reader.extras(record)
         if not (boxes := reader.boxes(record)):

@@ -77,7 +77,7 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
         names.setdefault(listed.file, []).append(name)
     if not names:
         raise UsageError(f"{folder} has no safetensors weights; save the model there with save_pretrained()")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path, wanted in names.items():
         try:
             with safe_open(path, "pt") as file:

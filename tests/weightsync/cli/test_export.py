@@ -212,10 +212,24 @@ def test_every_dtype_and_shape_comes_whole_from_any_cut(run, tmp_path, monkeypat
     assert not cache_folder.exists()
 
 
-def test_a_chain_on_each_kind_of_store(run, archive_url, tmp_path):
+def test_a_chain_and_a_push_on_each_kind_of_store(run, archive_url, tmp_path):
     history = archives.store(archive_url, 3)
     run("export", archive_url, tmp_path / "new/folder")
-    assert_same(tensors_in(tmp_path / "new/folder"), history[3])
+    run("push", tmp_path / "new/folder", "--archive", archive_url, "--keep", 1)
+    assert run("export", archive_url, tmp_path / "again", "--json").out["version"] == 4
+    for folder in ("new/folder", "again"):
+        assert_same(tensors_in(tmp_path / folder), history[3])
+    assert "it has 4" in run("export", archive_url, tmp_path / "old", "--version", 3, status=2).err
+
+
+@pytest.mark.slow
+def test_an_s3_server_that_dies_leaves_no_checkpoint(run, s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "FILE_BYTES", 1)
+    archives.store(s3.url)
+    after("read", monkeypatch, s3.kill)
+    error = run("export", s3.url, tmp_path / "out", "--timeout", 6, status=1).err
+    assert "check that the store can be reached" in error and not (tmp_path / "out").exists()
+    assert not any(s3.environment[name] in error for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
 
 
 def test_the_working_directory_may_be_the_folder_and_a_terminal_gets_a_bar(run, tmp_path, monkeypatch):
@@ -249,6 +263,7 @@ def test_refusals(run, tmp_path):
         ((archive, folder, "--version", 3), "has no version 3; it has 4, 5"),
         ((archive, folder, "--version", 10**30), "has no version 1000"),
         ((archive, folder, "--version", 0), "--version"),
+        ((archive, folder, "--timeout", 0), "--timeout"),
         ((archive, folder, "--base", tmp_path / "none"), "no checkpoint at"),
         ((tmp_path / "none", folder), "has no version"),
         ((tmp_path / "hollow", folder), "has no tensors"),
