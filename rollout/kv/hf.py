@@ -29,6 +29,8 @@ def cache_for(model: PreTrainedModel, *, pages: int, page_tokens: int = 16) -> K
 
 def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens: int = 2048) -> None:
     """Computes one job, or stops when it ends. A layer's pages leave as soon as its keys and values are known."""
+    if chunk_tokens <= 0:
+        raise ValueError(f"chunk_tokens must be positive, not {chunk_tokens}")
     cache, tokens = prefiller.cache, job.tokens.to(model.device)
     past = _WriteThrough(cache, prefiller.layer_done)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"

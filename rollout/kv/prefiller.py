@@ -96,7 +96,9 @@ class Prefiller(Desk):
     @version.setter
     def version(self, version: int) -> None:
         with self._locked():
-            self._version = wire.checked_version(version)
+            if (version := wire.checked_version(version)) == self._version:
+                return  # It may be set at every step, and the store is not to hear of each.
+            self._version = version
             running = {each.job for each in self._step.shipments} if self._step else set()
             for job in list(self._jobs.values()):
                 if job in running:
