@@ -1,12 +1,13 @@
 """What the tests of KV transfer share. A stand-in model's keys and values follow from the tokens alone."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from tests.faults.players import PATIENCE_S, eventually
+from weightsync.channel import store as stores
 from weightsync.rollout.kv import Chunk, Decoder, KVCache, Prefiller, heads_of
 
 LAYERS, HEADS, DIM, VOCAB = 3, 4, 8, 1000
@@ -126,3 +127,11 @@ class Site(ExitStack):
 
     def decoder(self, cache=None, **options):
         return self.enter_context(Decoder(cache or make_cache(), **{**self.options, **options}))
+
+
+@contextmanager
+def served_site(transport):
+    """For peers in other processes. One that froze could hold the lock of a FileStore."""
+    server = stores.serve("127.0.0.1", 0)
+    with Site(transport, f"127.0.0.1:{server.port}") as site:
+        yield site

@@ -5,13 +5,12 @@ import time
 from pathlib import Path
 
 import pytest
-import torch.distributed as dist
 
 from tests import kv
 from tests.faults.players import PATIENCE_S, Player, eventually
 from tests.transports import on_each
 from weightsync import SyncTimeout, TransportError
-from weightsync.rollout.kv import Chunk
+from weightsync.rollout.kv import Cancelled, Chunk
 
 transport = on_each("shm", "tcp", "efa-shuffled-rails")
 
@@ -21,8 +20,9 @@ TOKENS = kv.prompt(200)  # 3 MiB a layer, which no socket or ring takes at once.
 
 
 class RemotePrefiller:
-    def __init__(self, transport, path):
-        self.prefiller = kv.Site(transport, dist.FileStore(path)).prefiller(kv.make_cache(**SHAPE), name="remote")
+    def __init__(self, transport, address, **place):
+        cache = kv.make_cache(**SHAPE, **place)
+        self.prefiller = kv.Site(transport, address).prefiller(cache, name="remote")
 
     def serve(self):
         kv.serve(self.prefiller)
@@ -50,8 +50,8 @@ class RemotePrefiller:
 
 
 class RemoteDecoder:
-    def __init__(self, transport, path):
-        self.decoder = kv.Site(transport, dist.FileStore(path)).decoder(kv.make_cache(**SHAPE))
+    def __init__(self, transport, address):
+        self.decoder = kv.Site(transport, address).decoder(kv.make_cache(**SHAPE))
 
     def ask(self, count):
         self.requests = [self.decoder.ask(TOKENS[: 200 // count], version=1) for _ in range(count)]
@@ -65,15 +65,15 @@ class RemoteDecoder:
 
 
 @pytest.fixture
-def site(transport, tmp_path):
-    with kv.Site(transport, dist.FileStore(str(tmp_path / "store"))) as site:
+def site(transport):
+    with kv.served_site(transport) as site:
         yield site
 
 
 @pytest.fixture
-def remote(transport, tmp_path):
+def remote(transport, site):
     player = Player("the peer")
-    yield lambda role: player.become(role, transport, str(tmp_path / "store")).result() or player
+    yield lambda role, **place: player.become(role, transport, site.options["store"], **place).result() or player
     player.close()
 
 
@@ -100,6 +100,20 @@ def test_a_killed_prefiller_fails_its_requests_and_another_takes_over(site, remo
     assert decoder.prefillers() == {}
     kv.round_trip(decoder, site.prefiller(kv.make_cache(**SHAPE)), length=256)
     assert list(site.decoder().prefillers()) == list(decoder.prefillers())
+
+
+def test_one_killed_rank_ends_the_request_on_the_others(site, remote):
+    player, other = remote(RemotePrefiller, tp=2), site.prefiller(kv.make_cache(**SHAPE, rank=1, tp=2), name="remote")
+    decoder = site.decoder(kv.make_cache(**SHAPE), timeout_s=TIMEOUT_S)
+    request, job = decoder.ask(TOKENS, version=1), kv.take(other)
+    player.call("send_one_layer")
+    player.crash()
+    assert_fail([request], (TransportError, SyncTimeout))
+    kv.assert_all_free(decoder)
+    kv.clear(decoder.cache)
+    kv.prefill(other, [job])
+    kv.assert_all_free(other)
+    assert isinstance(job.error, Cancelled) and not kv.written_elements(decoder.cache)
 
 
 def test_a_killed_prefiller_whose_child_keeps_its_sockets_leaks_no_page(site, remote):

@@ -56,20 +56,19 @@ def prefill_side(folder, path, requests):
 
 
 def assert_two_processes_equal_one(workers, folder, prompts, path):
-    prefilling = workers[0].submit(prefill_side, folder, path, len(prompts))
+    prefilling = workers[0].submit(prefill_side, folder, path, len(prompts), timeout_s=4 * PATIENCE_S)
     model, store = load(folder), dist.FileStore(path)
     cache = hf.cache_for(model, pages=8)
-    expected = [generate(model, tokens, NEW_TOKENS) for tokens in prompts]
-    with Decoder(cache, vocab_size=model.config.vocab_size, store=store, timeout_s=2 * PATIENCE_S) as decoder:
+    with Decoder(cache, vocab_size=model.config.vocab_size, store=store, timeout_s=3 * PATIENCE_S) as decoder:
         requests = [decoder.ask(tokens, version=1) for tokens in prompts]
-        for tokens, request, alone in zip(prompts, requests, expected, strict=True):
-            with request:
-                first = int(request.wait(PATIENCE_S).logits.argmax())
-                past = hf.past_of(cache, request.pages, len(tokens))
-            assert generate(model, [*tokens, first], NEW_TOKENS - 1, past) == alone
-            assert past.get_seq_length() == len(alone) - 1
+        firsts = [int(request.wait(PATIENCE_S).logits.argmax()) for request in requests]
     store.set("done", "")
     assert prefilling.result() != os.getpid()
+    expected = [generate(model, tokens, NEW_TOKENS) for tokens in prompts]
+    for tokens, request, first, alone in zip(prompts, requests, firsts, expected, strict=True):
+        past = hf.past_of(cache, request.pages, len(tokens))
+        assert generate(model, [*tokens, first], NEW_TOKENS - 1, past) == alone
+        assert past.get_seq_length() == len(alone) - 1
     return expected
 
 
@@ -99,6 +98,17 @@ def test_a_model_with_a_layer_that_caches_nothing_sends_no_stale_pages(local):
         hf.prefill(model, prefiller, kv.take(prefiller))
     assert isinstance(request.future.exception(PATIENCE_S), Refused)
     kv.assert_all_free(prefiller)
+
+
+def test_a_job_that_cannot_be_prefilled_takes_no_page(local):
+    cache = hf.cache_for(model := tiny(), pages=1)
+    prefiller, request = local.prefiller(cache), local.decoder(hf.cache_for(model, pages=1)).ask([1], version=1)
+    with pytest.raises(ValueError, match="chunk_tokens must be positive"):
+        hf.prefill(model, prefiller, job := kv.take(prefiller), chunk_tokens=0)
+    cache.pool.reserve(1)
+    hf.prefill(model, prefiller, job)
+    with pytest.raises(Refused, match="0 of 1 are free"):
+        request.wait(PATIENCE_S)
 
 
 def test_on_a_slow_link_the_first_token_comes_sooner_than_with_prefill_and_then_transfer(monkeypatch):

@@ -1,18 +1,24 @@
 """Who gets a request, and the ways in which it ends."""
 
+import gc
+import operator
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from tests import kv
 from tests.faults.players import PATIENCE_S, eventually
 from weightsync import SyncTimeout, TransportError, WeightSyncError
-from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, OutOfPages, Refused, WrongVersion
+from weightsync.channel import store as stores
+from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, OutOfPages, Refused, WrongVersion, wire
+from weightsync.rollout.kv.endpoint import Line
 
 
 def assert_fails(request, kind, match):
@@ -30,6 +36,35 @@ def test_peers_come_and_go(site):
         assert_fails(unfinished, TransportError, f"prefiller '{name}'")
         eventually(lambda: not decoder.prefillers(), "it to leave the list")
     kv.assert_all_free(decoder)
+
+
+def test_visitors_leave_nothing_behind(site):
+    prefiller, decoder = site.prefiller(), site.decoder()
+
+    def held_after_visits(count):
+        for _ in range(count):
+            with kv.Site(site.options["transport"], site.options["store"]) as visitors:
+                kv.round_trip(visitors.decoder(), prefiller)
+                kv.round_trip(decoder, visitors.prefiller())
+        eventually(lambda: len(decoder._sessions) == len(prefiller._clients) == len(prefiller._parting) == 0, "ends")
+        return held()
+
+    def held():
+        gc.collect()
+        return psutil.Process().num_fds(), psutil.Process().num_threads()
+
+    before = held_after_visits(1)
+    held_after_visits(4)
+    eventually(lambda: all(map(operator.le, held(), before)), "descriptors and threads to be given back")
+
+
+def test_peers_that_know_each_other_need_no_store(caplog):
+    server = stores.serve("127.0.0.1", 0)
+    with kv.Site("shm", f"127.0.0.1:{server.port}") as site:
+        prefiller, decoder = site.prefiller(), site.decoder()
+        del server
+        eventually(lambda: "cannot come or go" in caplog.text, "the store to be missed")
+        kv.round_trip(decoder, prefiller)
 
 
 def test_a_decoder_that_closes_cancels_its_requests(site):
@@ -82,6 +117,14 @@ def test_a_swap_between_chunks_ends_strict_requests_and_is_reported_to_the_other
     assert_fails(strict, WrongVersion, "serves weight version 2")
     assert kv.assert_landed(decoder, lenient, tokens).versions == range(1, 3)
     eventually(lambda: decoder.prefillers() == {prefiller.name: 2}, "the new version to be announced")
+
+
+def test_setting_the_same_version_does_not_trouble_the_store(local):
+    prefiller = local.prefiller()
+    with mock.patch.object(prefiller._roster, "hurry") as hurry:
+        for version in 1, 1, 2, 2:
+            prefiller.version = version
+    assert hurry.call_count == 1
 
 
 def test_a_cancelled_requests_pages_wait_for_the_prefillers_confirmation(site):
@@ -194,6 +237,31 @@ def test_a_bad_request_takes_nothing(local):
     with decoder.ask([1], version=1), pytest.raises(Busy, match="raise max_requests"):
         decoder.ask([1], version=1)
     kv.assert_all_free(decoder)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pages", "tail", "match"),
+    [
+        ([1], [64], 0, "not all among the cache's 64"),
+        ([1] * 5, [3, 3], 0, "listed twice"),
+        ([kv.VOCAB], [0], 0, "leave the vocabulary"),
+        ([1], [0, 1], 0, "take 8 bytes, not 12"),
+        ([1], [0], 128, "tail 128 is beyond"),
+    ],
+)
+def test_a_prefiller_checks_what_a_decoder_sends(local, tokens, pages, tail, match):
+    prefiller, decoder, send = local.prefiller(), local.decoder(), Line.send
+
+    def garble(line, message, body=b""):
+        if isinstance(message, wire.Ask):
+            line.link.send(b"not a message")
+            message.tail, body = tail, np.array(tokens + pages, wire.BODY).tobytes()
+        send(line, message, body)
+
+    with mock.patch.object(Line, "send", garble):
+        assert_fails(decoder.ask([1] * len(tokens), version=1), Refused, match)
+    kv.round_trip(decoder, prefiller)
+    kv.assert_all_free(decoder, prefiller)
 
 
 def test_a_bad_step_leaves_its_job_intact(local):

@@ -1,4 +1,4 @@
-"""Pages arrive exactly, on every wiring of every transport. `make test-rdma` runs this file on verbs."""
+"""Pages arrive exactly, on every wiring of every transport. tests/rdma/test_kv.py runs these on verbs."""
 
 import numpy as np
 import pytest
