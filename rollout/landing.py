@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cached_property
 from weakref import WeakKeyDictionary, ref
 
 from weightsync import claims, metrics, notes
+from weightsync._native.copies import ITEMSIZES
 from weightsync.archive.settings import Archive
 from weightsync.channel.station import FAREWELL_S, Station
 from weightsync.channel.worker import Worker
@@ -87,7 +89,7 @@ class Landing:
             elif (memory := filled()) and self._opened is opened:
                 self._contents[memory] = label
                 if offer.tier == "peers":
-                    metrics.LOADED_BYTES.labels(self._station.directory.channel, "peers").inc(target.nbytes)
+                    metrics.LOADED_BYTES.labels(self._station.directory.channel, "peers").inc(self._weights_bytes)
                 audit(None)
 
         if offer.tier:
@@ -156,6 +158,12 @@ class Landing:
             self.holdings.lose_spare()
             self.holdings.lose_weights()
             self._buffers.close()
+
+    @cached_property
+    def _weights_bytes(self) -> int:
+        """Without the padding and the gaps that the spare may have."""
+        own = self._buffers.manifest
+        return int((own.sizes.prod(axis=1) * ITEMSIZES[own.dtypes])[own.distinct].sum())
 
     def _report(self, future: Future[None], done: Callable[[Failure | None], None]) -> None:
         self._station.when_done(future, lambda _: done(Failure.of(error) if (error := future.exception()) else None))

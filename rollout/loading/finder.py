@@ -163,7 +163,8 @@ class Finder:
         if question != self._question:
             self._question, self._survey_at, self._survey_pause_s = question, 0.0, MIN_PAUSE_S
         if time.monotonic() >= self._survey_at:
-            self._holders = self._peers.survey(sources, need, goal)
+            # If it has to ask again, the nearest or the quickest to answer may have been of no use.
+            self._holders = self._peers.survey(sources, need, goal, is_hasty=self._survey_pause_s == MIN_PAUSE_S)
             self._survey_at = time.monotonic() + self._survey_pause_s
             self._survey_pause_s = min(2 * self._survey_pause_s, MAX_SURVEY_PAUSE_S)
         return self._holders

@@ -1,5 +1,6 @@
 """The peers tier, on the rank 0 of a replica that loads: it asks around, plans, and watches the peers' writes."""
 
+import math
 import random
 import threading
 import time
@@ -71,22 +72,22 @@ class Peers:
 
     # ---- Who holds what ----
 
-    def survey(self, sources: Iterable[Source], need: Need, goal: int) -> dict[Label, list[Source]]:
-        """Those on this host come first. It stops as soon as some hold a version that will do."""
+    def survey(self, sources: Iterable[Source], need: Need, goal: int, *, is_hasty: bool) -> dict[Label, list[Source]]:
+        """Those on this host come first. A hasty one stops as soon as some hold a version that will do."""
         scope = self._station.engine.scope
         order = sorted(sources, key=lambda each: (each.lead.scope != scope, random.random()))
         holders: dict[Label, list[Source]] = defaultdict(list)
         for first in range(0, len(order), ASKED_AT_ONCE):
             asked = order[first : first + ASKED_AT_ONCE]
-            answers = self._ask_around([each.lead for each in asked], need, goal)
+            answers = self._ask_around([each.lead for each in asked], need, goal if is_hasty else math.inf)
             for source in asked:
                 for label in answers.get(source.lead.key, ()):
                     holders[label].append(source)
-            if any(need.admits(label.version, label.epoch) for label in holders):
+            if is_hasty and any(need.admits(label.version, label.epoch) for label in holders):
                 break
         return holders
 
-    def _ask_around(self, leads: Sequence[Peer], need: Need, goal: int) -> dict[int, tuple[Label, ...]]:
+    def _ask_around(self, leads: Sequence[Peer], need: Need, goal: float) -> dict[int, tuple[Label, ...]]:
         engine, answers, asked = self._station.engine, dict[int, tuple[Label, ...]](), set()
         with self._mail.box() as box, ExitStack() as links:
             for lead in leads:

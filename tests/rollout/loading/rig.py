@@ -74,11 +74,11 @@ class Uploader:
         return self
 
 
-def spoil(files):
-    """Flips the last byte of each, which is one of the weights."""
+def spoil(files, how="flipped"):
+    """Flips the last byte of each, which is one of the weights, or leaves it "truncated"."""
     files = list(files)
     assert files
     for path in files:
         data = bytearray(path.read_bytes())
         data[-1] ^= 1
-        path.write_bytes(data)
+        path.write_bytes(data if how == "flipped" else data[:-1])

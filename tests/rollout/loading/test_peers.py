@@ -1,6 +1,7 @@
 """A replica that joins late gets the served version from the others."""
 
 import threading
+import time
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def test_fused_and_transposed_weights_are_lent_and_loaded(channel, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_fp8_is_lent_with_its_scales(channel, mode):
+def test_fp8_is_lent_with_its_scales(channel, transport, mode):
     shapes, block = {"w": (32, 24), "experts": (3, 16, 16)}, (4, 8)
     tensors = fp8_shards.weights(1, shapes)
     old = channel.replica("old", fp8_shards.by_rows(2, shapes, block=block), mode=mode)
@@ -111,6 +112,33 @@ def test_frozen_tensors_are_neither_lent_nor_written(channel):
     assert_serves(served, 1)
 
 
+def test_peers_that_each_lack_a_tensor_serve_a_load_together(channel, transport):
+    deliver(channel.sender(trained(1)), *(channel.receiver(blank(), frozen=name) for name in ("bias", "proj")))
+    served = blank()
+    assert channel.receiver(served).swap(1) == 1
+    assert_serves(served, 1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_tied_weights_are_lent_under_each_name(channel, mode):
+    def tied(weights):
+        return weights | {"head": weights["embed"]}
+
+    deliver(channel.sender(tied(trained(1))), channel.receiver(tied(blank()), mode=mode))
+    untied, also_tied = blank(SHAPES | {"head": SHAPES["embed"]}), blank()
+    assert channel.receiver(untied, mode=mode).swap(1) == channel.receiver(tied(also_tied), mode=mode).swap(1) == 1
+    assert torch.equal(untied.pop("head"), untied["embed"])
+    assert_serves([untied, also_tied], 1)
+
+
+def test_many_replicas_load_from_one_at_once(channel, transport):
+    deliver(channel.sender(trained(1, LARGE)), channel.receiver(blank(LARGE)))
+    served = [blank(LARGE) for _ in range(5)]
+    starting = [in_background(lambda each=each: channel.receiver(each).swap(1)) for each in served]
+    assert [each.result(PATIENCE_S) for each in starting] == [1] * 5
+    assert_serves(served, 1)
+
+
 def test_a_peer_of_another_dtype_is_not_used_since_two_casts_differ_from_one(channel):
     deliver(channel.sender(trained(1)), channel.receiver(blank(dtype=torch.bfloat16)))
     served = blank(dtype=torch.float16)
@@ -118,19 +146,35 @@ def test_a_peer_of_another_dtype_is_not_used_since_two_casts_differ_from_one(cha
     assert_blank(served)
 
 
-def test_it_draws_on_several_peers_at_once(channel, monkeypatch):
+def test_a_peer_of_no_use_does_not_hide_one_that_is_slower_to_answer(channel, monkeypatch):
+    quick, slow = channel.receiver(blank(dtype=torch.bfloat16)), channel.receiver(blank())
+    deliver(channel.sender(trained(1)), quick, slow)
+    wholes = slow._landing.lender.wholes
+    monkeypatch.setattr(slow._landing.lender, "wholes", lambda: time.sleep(BRIEF_S) or wholes())
+    served = blank()
+    assert channel.receiver(served).swap(1, timeout=PATIENCE_S) == 1
+    assert_serves(served, 1)
+
+
+def test_it_draws_on_several_peers_at_once(channel, transport, monkeypatch):
     peers = [channel.replica(f"old-{size}", split(blank(LARGE), size)) for size in (1, 2)]
     peers.append(channel.receiver(blank(LARGE)))
     deliver(channel.sender(trained(1, LARGE)), *peers)
     write, lenders = Lender._write, set()
-    monkeypatch.setattr(Lender, "_write", lambda self, *rest: (lenders.add(self), write(self, *rest)))
-    monkeypatch.setattr("weightsync.rollout.loading.peers.STRAGGLER_S", 1.0)
+
+    def write_with_the_others(self, *rest):
+        lenders.add(self)
+        eventually(lambda: len(lenders) == 4)
+        write(self, *rest)
+
+    monkeypatch.setattr(Lender, "_write", write_with_the_others)
+    for name in "ANSWER_S", "STRAGGLER_S", "STALL_S":
+        monkeypatch.setattr(f"weightsync.rollout.loading.peers.{name}", PATIENCE_S)
 
     served, nbytes = blank(LARGE), counter("loaded_bytes_total", tier="peers")
     assert channel.receiver(served).swap(1) == 1
     assert_serves(served, 1)
-    assert len({lender._station for lender in lenders}) >= 3
-    assert nbytes() == pytest.approx(sum(each.nbytes for each in served.values()), rel=0.01)
+    assert nbytes() == sum(each.nbytes for each in served.values())
 
 
 def test_no_trainer_need_be_alive_and_the_next_one_goes_on_from_there(channel, transport):
@@ -225,6 +269,35 @@ def test_a_lender_is_not_paused_and_what_it_read_after_a_grant_is_never_served(c
         pinned.close(), swapping.result(PATIENCE_S)
     assert pinned.version == 0
     assert_blank(served)
+
+
+@pytest.mark.parametrize("mode", ["flip", "copy"])
+def test_a_lender_may_swap_in_the_version_that_it_is_lending(channel, transport, mode, monkeypatch):
+    monkeypatch.setattr("weightsync.rollout.loading.peers.STALL_S", PATIENCE_S)
+    theirs, served, failures = blank(), blank(), counter("loads_total", tier="peers", result="failed")
+    old = channel.receiver(theirs, mode=mode)
+    channel.sender(trained(1)).sync()
+    with loans_held(monkeypatch) as is_held:
+        new = channel.receiver(served)
+        assert is_held.wait(PATIENCE_S)
+        assert old.swap(1) == 1
+    assert (new.swap(1), failures()) == (1, 0)
+    assert_serves([theirs, served], 1)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_when_its_source_moves_on_it_starts_again_with_the_newest_version(channel, transport, mode, monkeypatch):
+    source, served = trained(1), blank()
+    sender, old = channel.sender(source), channel.receiver(blank(), mode=mode)
+    deliver(sender, old)
+    with loans_held(monkeypatch) as is_held:
+        swapping = in_background(channel.receiver(served, follow=False).swap, 1)  # No trainer will help it.
+        assert is_held.wait(PATIENCE_S)
+        for seed in 2, 3:
+            train(source, seed)
+            deliver(sender, old)
+    assert swapping.result(PATIENCE_S) in (2, 3)
+    assert_serves(served, swapping.result())
 
 
 @pytest.mark.parametrize("mode", MODES)

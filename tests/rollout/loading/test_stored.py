@@ -12,6 +12,7 @@ from tests import fp8_shards, stored
 from tests.channels import (
     BRIEF_S,
     MODES,
+    PATIENCE_S,
     SHORT_S,
     Channel,
     assert_blank,
@@ -27,6 +28,7 @@ from tests.channels import (
 from tests.channels import channel as channel
 from tests.rollout.loading.rig import Uploader, counter, loads, spoil
 from weightsync.archive.objects import Objects
+from weightsync.archive.supply import Supply
 from weightsync.channel import station
 from weightsync.protocol import loads as searching
 
@@ -160,6 +162,9 @@ def test_the_tiers_are_tried_fastest_first_and_counted(channel, tmp_path, monkey
         (tier, result): counter("loads_total", tier=tier, result=result) for tier in tiers for result in ("hit", "miss")
     }
 
+    timed = [counter("load_seconds_count", tier=tier) for tier in tiers]
+    loaded = [counter("loaded_bytes_total", tier=tier) for tier in tiers]
+
     def start(name):
         served = blank()
         assert channel.receiver(served, replica=name, archive=tmp_path / "archive").swap(1) == 1
@@ -171,6 +176,8 @@ def test_the_tiers_are_tried_fastest_first_and_counted(channel, tmp_path, monkey
     monkeypatch.setenv("WEIGHTSYNC_CACHE", str(tmp_path / "another host"))
     assert start("stranger") == [(1, "peers")]
     assert [(grown[tier, "hit"](), grown[tier, "miss"]()) for tier in tiers] == [(1, 2), (1, 1), (1, 0)]
+    assert [count() for count in timed] == [1, 1, 1]
+    assert [nbytes() for nbytes in loaded] == [sum(each.nbytes for each in blank().values())] * 3
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -188,10 +195,21 @@ def test_a_corrupt_file_on_the_disk_leads_to_the_next_tier(channel, tmp_path, ne
     assert (loads(channel, "new"), failures()) == ([(1, next_tier)], 1)
 
 
+def test_a_truncated_file_on_the_disk_leads_to_the_next_tier_which_mends_it(channel, tmp_path):
+    Uploader(tmp_path).store(1)
+    for name, tier in {"first": "storage", "second": "storage", "third": "disk"}.items():
+        with channel.receiver(served := blank(), replica=name, archive=tmp_path) as receiver:
+            assert (receiver.swap(1), loads(channel, name)) == (1, [(1, tier)])
+        assert_serves(served, 1)
+        if name == "first":
+            spoil(cached_files(), "truncated")
+
+
+@pytest.mark.parametrize("how", ["flipped", "truncated"])
 @pytest.mark.parametrize("mode", MODES)
-def test_a_corrupt_version_is_never_served_and_the_one_before_it_is(channel, tmp_path, mode, caplog):
+def test_a_corrupt_version_is_never_served_and_the_one_before_it_is(channel, tmp_path, mode, how, caplog):
     uploader, served = Uploader(tmp_path).store(1, 2), split(blank(), 2)
-    spoil(stored_files(tmp_path, 2))
+    spoil(stored_files(tmp_path, 2), how)
     replica = channel.replica("new", served, archive=tmp_path, mode=mode)
     assert replica.swap(1) == 1
     assert_serves(served, 1)
@@ -225,6 +243,29 @@ def test_a_replica_starts_from_the_disk_while_the_store_is_dead(s3):
     with ws.Receiver(served := blank(), archive=s3.url) as receiver:
         assert receiver.swap(1) == 1
     assert_serves(served, 1)
+
+
+@pytest.mark.slow
+def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_that_is_back(s3, monkeypatch):
+    uploader, served, get, kills = Uploader(s3.url).store(1), blank(), Supply.get, []
+
+    def kill_and_get(self, *rest):
+        if not kills:
+            kills.append(s3.kill())
+        return get(self, *rest)
+
+    with ws.Receiver(served, archive=s3.url) as receiver:
+        receiver.swap(1)
+        monkeypatch.setattr(Supply, "get", kill_and_get)
+        uploader.store(2)
+        eventually(lambda: kills)
+        with pytest.raises(ws.SyncTimeout, match="storage"):
+            receiver.swap(2, timeout=SHORT_S)
+        assert receiver.swap() == 1
+        assert_serves(served, 1)
+        s3.start()
+        assert receiver.swap(2, timeout=PATIENCE_S) == 2
+    assert_serves(served, 2)
 
 
 def test_all_ranks_must_have_an_archive_or_none(channel, tmp_path):
