@@ -108,6 +108,7 @@ class Courier:
 
         def start(routes: list[Plain | Course]) -> None:
             assert replica.supply
+            self._routes.share_cuts(replica, order.followers)
             if on_start:
                 on_start(errand, replica, replica.supply.place(plain))
             self._send(write, routes, [order, *onward], shift)

@@ -30,7 +30,7 @@ class Replica:
     supply: Supply | None = None
     """What they read."""
     cuts: dict[int, Cut] = field(default_factory=dict)
-    """The last that were used, which keep their baselines alive."""
+    """The last that were used for it or for the head of its chain, which keep their baselines alive."""
     paths: dict[int, dict[int, Path]] = field(default_factory=dict)
     """By rollout rank and region key, the oldest first."""
 
@@ -119,6 +119,11 @@ class Routes:
     def prepare(self, replica: Replica, need: Need, errand: Errand) -> Future[list[Plain | Course]]:
         """It opens no link once the errand has ended."""
         return self.planner.submit(partial(self._prepare, replica, need, errand))
+
+    def share_cuts(self, head: Replica, followers: Sequence[int]) -> None:
+        """So that the baselines outlast the head of a chain."""
+        for key in self.replicas.keys() & followers:
+            self.replicas[key].cuts.update(head.cuts)
 
     def _is_stream(self, replica: Replica, path: Path, need: Need) -> bool:
         return need.is_stream or self._scans.keeps_baseline(replica.charge.result().group, path.link.transport)

@@ -231,7 +231,12 @@ class Sender:
             return self._courier.shift(self._source.snapshot())
         self._source.drop_snapshot()
         self._source.await_kernels()
-        keep.fill(shift := self._courier.shift(live))
+        shift = self._courier.shift(live)
+        try:
+            keep.fill(shift)
+        except BaseException:
+            shift.end()
+            raise
         return shift
 
     def _round_async(self, shift: Shift, step: int | None, called_at: float) -> SyncReport:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import weightsync as ws
+from tests import drift
 from tests.channels import (
     BRIEF_S,
     PATIENCE_S,
@@ -244,6 +245,25 @@ def test_pieces_are_relayed_from_gpu_to_gpu_and_checked_there(channel, gpu, delt
         train(gpu, source, seed)
         assert deliver(sender, *receivers).nbytes == sum(each.nbytes for each in served[0].values())
         assert_serves([get(gpu, each) for each in served], seed, torch.float32)
+    assert "must be sent dense" not in caplog.text
+
+
+@pytest.mark.parametrize("delta", [True, "host"])
+def test_the_baseline_lies_where_it_was_asked_to_and_follows_offloaded_weights(channel, gpu, delta, caplog):
+    whole = {name: each[:64].clone() for name, each in drift.start().items()}
+    source, served = put(gpu, whole), put(gpu, {name: torch.zeros_like(each) for name, each in whole.items()})
+    sender, receiver = channel.sender(source, transport="tcp", delta=delta), channel.receiver(served, transport="tcp")
+    for version, is_offloaded in enumerate([False, False, True, False], 1):
+        drift.nudge(whole, version)
+        source.update(put(gpu, {name: each.clone() for name, each in whole.items()}, () if is_offloaded else whole))
+        future = sender.sync_async()
+        for name, each in source.items():
+            each.zero_() if is_offloaded else gpu.assign(each, gpu.put(torch.zeros_like(whole[name])))
+        assert future.result(PATIENCE_S).nbytes < drift.nbytes(whole) / 50 or version == 1
+        assert receiver.swap() == version
+        drift.assert_holds(get(gpu, served), whole)
+        [[cut]] = (each.cuts.values() for each in sender._routes.replicas.values())
+        assert [each.scan.baseline.place is None for each in cut.sections] == [delta == "host"]
     assert "must be sent dense" not in caplog.text
 
 

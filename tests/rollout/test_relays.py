@@ -11,6 +11,7 @@ from weightsync import TransportError
 from weightsync.deltas import Voucher
 from weightsync.protocol import chaining, relays
 from weightsync.rollout.relay import Relay
+from weightsync.trainers.routes import Routes
 
 transport = on_each("tcp")
 
@@ -59,6 +60,25 @@ def test_a_wrong_relay_does_not_make_those_behind_it_go_dense(channel):
         wrong[1][0].tensor[3, 3] += 1
         nudge(whole, sender._lead.highest)
         assert 1 < copies([deliver(sender, *replicas)], whole) < 1.02
+        assert_holds(served, whole)
+
+
+def test_the_baseline_outlasts_the_head_of_a_chain(transport, monkeypatch):
+    monkeypatch.setattr(chaining, "GATHER_S", PATIENCE_S)
+    monkeypatch.setattr(chaining, "STALL_S", PATIENCE_S)
+    whole, served = start(), [blank(SHAPES, torch.bfloat16) for _ in range(3)]
+    with Channel(transport=transport) as channel:
+        receivers, sender = [channel.receiver(each) for each in served], channel.sender(whole)
+        assert copies([deliver(sender, *receivers)], whole) == 1
+        [head] = [key for key, each in sender._routes.replicas.items() if each.paths]
+        index = [each._station.engine.mailbox.key for each in receivers].index(head)
+        receivers.pop(index).close()
+        served.pop(index)
+        eventually(lambda: head not in sender._routes.replicas)
+        prepare = Routes.prepare
+        monkeypatch.setattr(Routes, "prepare", lambda *arguments: (gc.collect(), prepare(*arguments))[1])
+        nudge(whole, 2)
+        assert copies([deliver(sender, *receivers)], whole) < 1 / 80
         assert_holds(served, whole)
 
 

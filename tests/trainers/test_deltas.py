@@ -1,16 +1,20 @@
 import gc
+import signal
+import threading
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import torch
 
 import weightsync as ws
-from tests.channels import MODES, blank, break_write, deliver, eventually, in_background, split, train
+from tests.channels import MODES, PATIENCE_S, SHORT_S, blank, break_write, deliver, eventually, in_background, split, train
 from tests.channels import channel as channel
 from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from weightsync.deltas import Baseline
 from weightsync.engine import Batch, Link
 from weightsync.plan.order import write_order
+from weightsync.trainers.quantising import Quantising
 
 
 def rollout(dtype=torch.bfloat16):
@@ -253,6 +257,29 @@ def test_fp8_needs_a_snapshot_only_where_blocks_are_cut(channel, ranks, needs_sn
         assert {each.result().version for each in futures} == {receiver.swap()} == {version}
         assert_holds(served, dict(zip(names, quantised(whole["proj"]), strict=True)))
         assert {bool(each._source._snapshot._memories) for each in trainers} == {needs_snapshot}
+
+
+def test_an_interrupted_sync_async_reads_no_weights_once_it_has_raised(channel, monkeypatch):
+    from tests.trainers.test_quantising import quantised
+
+    whole, names = {"proj": start()["proj"]}, ("proj", "proj_scale_inv")
+    served = dict(zip(names, (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True))
+    sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)
+    deliver(sender, receiver)
+    has_raised, was_reading = threading.Event(), Future()
+
+    def quantise_through_ctrl_c(*_):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        was_reading.set_result(has_raised.wait(SHORT_S))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Quantising, "_quantise", quantise_through_ctrl_c)
+        sender.sync_async()
+    has_raised.set()
+    assert not was_reading.result(PATIENCE_S)
+    nudge(whole, 2)
+    receiver.swap(sender.sync_async().result().version)
+    assert_holds(served, dict(zip(names, quantised(whole["proj"]), strict=True)))
 
 
 def test_a_layout_that_joins_after_the_weights_were_let_go_waits_for_the_next_version(channel, monkeypatch):
