@@ -78,7 +78,8 @@ class KVCache:
         if min(shape) <= 0:
             raise ValueError(f"a cache's sizes must be positive, but it would have the shape {list(shape)}")
         nbytes = math.prod(shape) * dtype.itemsize
-        memory = SharedMemory(nbytes) if str(device) == "cpu" else DeviceMemory(nbytes, device)
+        on_host, advice = str(device) == "cpu", "give the cache fewer pages"
+        memory = SharedMemory(nbytes, instead=advice) if on_host else DeviceMemory(nbytes, device, instead=advice)
         data = (
             memory.tensor if isinstance(memory, DeviceMemory) else torch.frombuffer(memory.mapping, dtype=torch.uint8)
         )

@@ -17,7 +17,7 @@ from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
 from weightsync.rollout.kv import wire
 from weightsync.rollout.kv.cache import KVCache
 from weightsync.rollout.kv.endpoint import Endpoint, Line, pid_namespace
-from weightsync.rollout.kv.errors import Busy, Cancelled, Refused, WrongVersion
+from weightsync.rollout.kv.errors import Busy, Cancelled, OutOfPages, Refused, WrongVersion
 from weightsync.rollout.kv.geometry import pairs
 from weightsync.rollout.kv.pool import Ints, as_ints
 from weightsync.rollout.kv.request import Prefill, Request
@@ -130,7 +130,7 @@ class Decoder(Endpoint):
                 raise Busy(f"{self.max_requests} requests are unfinished; wait for one, or raise max_requests")
             ranks = self._ranks_at(len(cards))
             sessions = [self._session_with(cards[rank]) for rank in ranks]
-            pages = self.cache.pool.reserve(self.cache.pages_for(len(prompt)))
+            pages = self._reserve(self.cache.pages_for(len(prompt)))
             self.cache.pool.hold(pages)
             request = Request(id, cards[0].name, pages.copy(), self._release)
             ask.imm, ask.tail = self._next_imm(), self._free_tails.pop()
@@ -168,6 +168,15 @@ class Decoder(Endpoint):
             load[session.card.name] = max(load.get(session.card.name, 0), len(session.flights))
         # By chance among equals, or every decoder would start with the same one.
         return min(self._groups.values(), key=lambda c: (c[0].version != version, load[c[0].name], os.urandom(2)))
+
+    def _reserve(self, count: int) -> Ints:
+        try:
+            return self.cache.pool.reserve(count)
+        except OutOfPages as error:
+            frozen = (f"{each} (process {each.card.pid})" for each in self._sessions.values() if not each.is_open)
+            if names := ", ".join(frozen):
+                raise OutOfPages(f"{error}; more return when {names} wakes, or is killed") from None
+            raise
 
     def _ranks_at(self, tp: int) -> list[int]:
         """Those of a prefiller that write to this one."""

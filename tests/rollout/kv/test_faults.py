@@ -10,7 +10,7 @@ from tests import kv
 from tests.faults.players import PATIENCE_S, Player, eventually
 from tests.transports import on_each
 from weightsync import SyncTimeout, TransportError
-from weightsync.rollout.kv import Cancelled, Chunk
+from weightsync.rollout.kv import Cancelled, Chunk, OutOfPages
 
 transport = on_each("shm", "tcp", "efa-shuffled-rails")
 
@@ -142,6 +142,8 @@ def test_a_frozen_prefiller_never_writes_a_page_that_is_free(site, remote, trans
     is_mapped = (transport, memory) == ("shm", "shared")
     assert decoder.fenced_pages == 16 - decoder.cache.pool.available == (14 if is_mapped else 0)
     if is_mapped:
+        with site.prefiller(), pytest.raises(OutOfPages, match=rf"'remote' \(process {player.pid}\) wakes"):
+            decoder.ask(TOKENS, version=1)
         getattr(player, end)()
         kv.assert_all_free(decoder)
     kv.clear(decoder.cache)
@@ -149,8 +151,8 @@ def test_a_frozen_prefiller_never_writes_a_page_that_is_free(site, remote, trans
         player.thaw()
         rest.result()
         assert not kv.written_elements(decoder.cache)
-        eventually(decoder.prefillers, "it to list itself again")
-        with decoder.ask(TOKENS, version=1) as request:
+        eventually(lambda: "remote" in decoder.prefillers(), "it to list itself again")
+        with decoder.ask(TOKENS, version=1, prefiller="remote") as request:
             player.call("serve")
             kv.assert_landed(decoder, request, TOKENS)
 

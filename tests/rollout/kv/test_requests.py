@@ -304,3 +304,8 @@ def test_a_bad_step_leaves_its_job_intact(local):
 def test_tensors_that_are_no_cache_are_refused(layers, options, match):
     with pytest.raises(ValueError, match=match):
         KVCache(layers, **options)
+
+
+def test_a_cache_that_is_too_large_says_what_to_do():
+    with pytest.raises(TransportError, match="give the cache fewer pages"):
+        KVCache.allocate(layers=1024, pages=1 << 20, page_tokens=16, heads=8, dim=128)
