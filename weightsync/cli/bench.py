@@ -25,6 +25,17 @@ _PARTS = ("methods", "tensors", "footprint")
 _SIZES, _PAGES = "64K,256K,1M,4M,32M", "1K,4K,16K,64K"
 
 
+def _one_transport(name: str) -> str:
+    from weightsync.engine import TRANSPORTS
+
+    if name not in ("auto", *TRANSPORTS):
+        raise UsageError(f"--transport: cannot read {name!r}; give auto, {', '.join(TRANSPORTS)}")
+    return name
+
+
+OneTransport = Annotated[str, typer.Option(callback=_one_transport, help="auto, shm, tcp, verbs or efa.")]
+
+
 @bench.command()
 def sync(
     size_mib: Annotated[int, typer.Option(min=1, help="The model's size. All methods need 16 times as much.")] = 1024,

@@ -4,24 +4,18 @@ from typing import Annotated
 
 import typer
 
-from weightsync.cli.bench import _print
+from weightsync.cli.bench import OneTransport, _print
 from weightsync.cli.output import JsonFlag, console, print_json
-from weightsync.errors import UsageError
 
 
 def kv(
     pages: Annotated[int, typer.Option(min=1, help="Of the request, in each layer's K and V. 16 tokens each.")] = 128,
     layers: Annotated[int, typer.Option(min=1, max=1024, help="Of the model.")] = 32,
     rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after two to warm up.")] = 100,
-    transport: Annotated[str, typer.Option(help="auto, shm, tcp, verbs or efa.")] = "auto",
+    transport: OneTransport = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Time one request's KV cache, in scattered pages of 32 KiB, beside gloo and memcpy. Check each round."""
-    from weightsync.engine import TRANSPORTS
-
-    if transport not in ("auto", *TRANSPORTS):
-        raise UsageError(f"--transport: cannot read {transport!r}; give auto, {', '.join(TRANSPORTS)}")
-
     from weightsync.bench.kv.ends import Workload
     from weightsync.bench.kv.run import run
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from weightsync.cli.bench import _print
+from weightsync.cli.bench import OneTransport, _print
 from weightsync.cli.output import JsonFlag, console, print_json
 from weightsync.errors import UsageError
 
@@ -16,7 +16,7 @@ def moe(
     rounds: Annotated[
         int | None, typer.Option(min=1, help="Timed rounds of each method. By default 40 to 500, by the size.")
     ] = None,
-    transport: Annotated[str, typer.Option(help="auto, shm, tcp, verbs or efa.")] = "auto",
+    transport: OneTransport = "auto",
     as_json: JsonFlag = False,
 ) -> None:
     """Time dispatch and combine for 256 experts, top 8 and hidden size 7168, beside gloo. Check each round."""
@@ -24,11 +24,6 @@ def moe(
         raise UsageError(f"--tokens: cannot read {tokens!r}; give positive numbers, like 128,4096")
     if ranks & (ranks - 1):
         raise UsageError(f"--ranks: 256 experts cannot be shared evenly among {ranks}; give a power of two")
-
-    from weightsync.engine import TRANSPORTS
-
-    if transport not in ("auto", *TRANSPORTS):
-        raise UsageError(f"--transport: cannot read {transport!r}; give auto, {', '.join(TRANSPORTS)}")
 
     from weightsync.bench.moe.run import run
 

@@ -21,6 +21,7 @@ def test_the_report_has_percentiles_and_speedups(capfd):
     ours, gloo = report["methods"]["weightsync"], report["methods"]["gloo"]
     assert 0 < ours["p50_seconds"] <= ours["p99_seconds"]
     assert report["speedup"]["vs_gloo"] == gloo["p50_seconds"] / ours["p50_seconds"]
+    assert report["gloo_message_pages"] in run.GLOO_MESSAGE_PAGES
     assert [target["bound"] for target in report["targets"]] == [3, 0.8]
 
 

@@ -15,8 +15,8 @@ from weightsync.rollout.kv import Chunk, Decoder, KVCache, Prefiller
 PAGE_TOKENS, HEADS, DIM, VOCAB_SIZE = 16, 8, 128, 128_256
 """Those of Llama 3 8B."""
 PAGE_BYTES = PAGE_TOKENS * HEADS * DIM * torch.bfloat16.itemsize
-GLOO_PAGES, GLOO_BUFFERS = 64, 4
-"""The pages in one message, and the messages under way."""
+GLOO_BUFFERS = 4
+"""The messages under way."""
 
 # Word `i` of the prefiller's cache is `(i + 1) * _ODD`, so no two are equal, and the decoder knows them all.
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -44,8 +44,11 @@ class End:
         """One for each page of each layer's K and V."""
         self.tokens = torch.zeros(workload.pages * PAGE_TOKENS, dtype=torch.int32)
         self.logits = torch.zeros(VOCAB_SIZE)
-        self.buffers = torch.zeros(GLOO_BUFFERS, GLOO_PAGES, _WORDS, dtype=torch.int64)
         dist.init_process_group("gloo", store=self.store, rank=rank, world_size=2)
+
+    def size_messages(self, pages: int) -> None:
+        """Of gloo. It comes before its first round."""
+        self.message_pages, self.buffers = pages, torch.zeros(GLOO_BUFFERS, pages, _WORDS, dtype=torch.int64)
 
     def prepare(self, seed: int) -> None:
         """Draws the round's pages on both sides. A page that kept an earlier round's bytes is then wrong."""
@@ -97,7 +100,7 @@ class PrefillEnd(End):
     def _gloo(self) -> None:
         dist.recv(self.tokens, 1)
         sends: list[Any] = []
-        for number, rows in enumerate(torch.split(self.rows_of(self.sources), GLOO_PAGES)):
+        for number, rows in enumerate(torch.split(self.rows_of(self.sources), self.message_pages)):
             if number >= GLOO_BUFFERS:
                 sends.pop(0).wait()
             buffer = torch.index_select(self.rows, 0, rows, out=self.buffers[number % GLOO_BUFFERS, : len(rows)])
@@ -149,7 +152,7 @@ class DecodeEnd(End):
 
     def _gloo(self) -> None:
         dist.send(self.tokens, 0)
-        messages = torch.split(self.rows_of(self.places), GLOO_PAGES)
+        messages = torch.split(self.rows_of(self.places), self.message_pages)
         buffers = [self.buffers[number % GLOO_BUFFERS, : len(rows)] for number, rows in enumerate(messages)]
         receives: list[Any] = [dist.irecv(buffer, 0) for buffer in buffers[:GLOO_BUFFERS]]
         for number, (rows, buffer) in enumerate(zip(messages, buffers, strict=True)):

@@ -1,5 +1,6 @@
 """A whole run, and its report."""
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ from weightsync.engine.limits import available_memory
 
 METHODS = ("weightsync", "gloo", "memcpy")
 WARM_UPS = 2
+GLOO_MESSAGE_PAGES = (16, 64, 256)
+"""Small messages stay in the caches, and large ones wake fewer threads. Which is best depends on the machine."""
+_TRIALS = 3
 _PREFILLER, _DECODER = Member("rollout", 0), Member("rollout", 1)
 
 
@@ -25,6 +29,7 @@ class Report:
     workload: Workload
     transport: str
     rounds: int
+    gloo_message_pages: int
     times: dict[str, Latency]
 
     def speedup(self, method: str) -> float:
@@ -43,6 +48,7 @@ class Report:
             "nbytes": self.workload.nbytes,
             "transport": self.transport,
             "rounds": self.rounds,
+            "gloo_message_pages": self.gloo_message_pages,
             "methods": {method: asdict(latency) for method, latency in self.times.items()},
             "speedup": {f"vs_{method}": self.speedup(method) for method in METHODS[1:]},
             "targets": [asdict(target) | {"met": target.met} for target in self.targets],
@@ -60,10 +66,16 @@ def run(workload: Workload, rounds: int, transport: str, say: Callable[[str], No
         transport = engine.transports[0]
     say(f"Timing {rounds} rounds of each method")
     with two_ends(workload, transport) as crew:
-        seeds = iter(range(len(METHODS) * (WARM_UPS + rounds)))
+        seeds = itertools.count()
+
+        def gloo_seconds(pages: int) -> float:
+            crew.call(End.size_messages, pages)
+            return min(play(crew, "gloo", next(seeds)) for _ in range(_TRIALS))
+
+        crew.call(End.size_messages, best := min(GLOO_MESSAGE_PAGES, key=gloo_seconds))
         table = [[play(crew, method, next(seeds)) for method in METHODS] for _ in range(WARM_UPS + rounds)]
     columns = zip(*table[WARM_UPS:], strict=True)
-    return Report(workload, transport, rounds, dict(zip(METHODS, map(Latency.of, columns), strict=True)))
+    return Report(workload, transport, rounds, best, dict(zip(METHODS, map(Latency.of, columns), strict=True)))
 
 
 @contextmanager
