@@ -50,6 +50,7 @@ class Trainer:
         resume: Path | None,
         channel: str,
         transport: str,
+        archive: str | None,
         learning_rate: float,
         seed: int,
         timeout_s: float,
@@ -68,7 +69,9 @@ class Trainer:
         if resume:
             self._restore(resume)
         # A dead replica must not hold up training. The driver reads each report, and replaces whoever it lacks.
-        self._sender = Sender(self._model, channel, transport=transport, min_replicas=0, timeout=silence_s)
+        self._sender = Sender(
+            self._model, channel, transport=transport, min_replicas=0, timeout=silence_s, archive=archive
+        )
 
     def train(self, batch: Sequence[grpo.Sample]) -> None:
         mine = batch[self._rank :: self._world_size]
@@ -81,6 +84,9 @@ class Trainer:
 
     def sync(self, step: int) -> SyncReport:
         return self._sender.sync(step)
+
+    def close(self) -> None:
+        self._sender.close()
 
     def checkpoint(self, folder: Path) -> None:
         """Each rank writes its own shards of the model and the optimizer."""

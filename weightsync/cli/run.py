@@ -79,6 +79,9 @@ def run(
         job.save()
         say(f"Saved the model in {output}")
         tensors = job.check()
+        if config.archive:
+            job.finish_archive()
+            say(f"Stored its last version in {config.archive}")
     verdict = _EQUAL_TO_COLD if is_vllm else _EQUAL
     say(f"Every replica's {verdict} bit for bit ({tensors} tensors, as {config.rollout.dtype}).")
     if as_json:

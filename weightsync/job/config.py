@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from weightsync.archive import objects
+from weightsync.errors import ArchiveError
 from weightsync.models import locate
 
 DType = Literal["float32", "bfloat16", "float16"]
@@ -74,6 +76,16 @@ class JobConfig(_Section):
     """How long an actor's process may give no sign of life before it is replaced. A busy one gives them."""
     output: Path | None = None
     """For the final model and the checkpoints, from the working directory. By default, a new folder in runs/."""
+    archive: str | None = None
+    """Where the trainers also store their versions: a URL, or a folder from the working directory."""
+
+    @field_validator("archive")
+    @classmethod
+    def _locate_archive(cls, archive: str | None) -> str | None:
+        try:
+            return None if archive is None else objects.locate(archive)
+        except ArchiveError as error:
+            raise ValueError(str(error)) from None
 
     @field_validator("model", mode="plain")
     @classmethod

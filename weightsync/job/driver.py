@@ -74,6 +74,10 @@ class Job:
         """Raises unless every replica serves the trainer's weights, bit for bit. Returns the number of tensors."""
         return self.actors.persist(self._compare_with_cold if self._is_vllm else self._compare)
 
+    def finish_archive(self) -> None:
+        """Returns once the last version is stored. The trainers sync no more."""
+        self.actors.persist(lambda: self.actors.call(self.actors.trainers, "close"))
+
     def _take_step(self) -> Step:
         actors, config = self.actors, self._config
         order = self._orders.first(steps_left=config.steps - self._step)

@@ -153,6 +153,7 @@ class Supervisor:
                 resume=self._folder(self._checkpoint_step) if self._checkpoint_step else None,
                 channel=self._channel,
                 transport=config.transport,
+                archive=config.archive,
                 learning_rate=config.trainer.learning_rate,
                 seed=config.seed,
                 timeout_s=config.timeout_s,

@@ -16,6 +16,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
+from tests import archives
 from tests.ray_cluster import RAY, stop_tree
 from weightsync.cli import main
 
@@ -67,6 +68,21 @@ def test_the_tiny_job_learns_to_count(start_locally):
     assert {step["nbytes"] for step in steps} == {2 * torch.bfloat16.itemsize * model.num_parameters()}
     following = model(torch.arange(8)[:, None]).logits[:, 0].argmax(-1)
     assert (following == torch.arange(1, 9) % 8).sum() >= 6
+
+
+@pytest.mark.slow
+def test_a_job_goes_on_from_its_archive_and_leaves_its_last_version_there(start_locally, tmp_path):
+    archives.store(tmp_path / "archive", first=40)
+    job = start_locally(tiny(tmp_path, steps=2, archive="archive", rollout={"replicas": 1}), "--json")
+    stdout, stderr = job.communicate()
+
+    assert (job.returncode, stderr) == (0, "")
+    report = json.loads(stdout)
+    assert [step["version"] for step in report["steps"]] == [42, 43]
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", str(tmp_path / "archive"), str(tmp_path / "exported")])
+    saved, exported = map(AutoModelForCausalLM.from_pretrained, (report["output"], tmp_path / "exported"))
+    torch.testing.assert_close(exported.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_local_job_listens_on_loopback_tells_of_a_restart_and_ends_with_ctrl_c(start_locally, tmp_path):

@@ -37,11 +37,18 @@ def test_a_model_path_starts_from_the_config_file(tmp_path):
         ("checkpoint_every: 0", "checkpoint_every"),
         ("max_restarts: -1", "max_restarts"),
         ("device: tpu", "device"),
+        ("archive: ftp://host/run", "archive"),
     ],
 )
 def test_an_impossible_value_is_refused_by_key(tmp_path, line, key):
     with pytest.raises(UsageError, match=f"job.yaml: {key}: "):
         load(write(tmp_path, f"model: a/b\n{line}"), JobConfig)
+
+
+def test_an_archives_password_is_refused_and_not_repeated(tmp_path):
+    with pytest.raises(UsageError, match="takes no password") as caught:
+        load(write(tmp_path, "model: a/b\narchive: s3://me:hunter2@bucket/run"), JobConfig)
+    assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize("model", ["", "''", "3", "[a/b]"])
