@@ -40,6 +40,8 @@ class Keeper:
     """Its methods are called outside `with station:`."""
 
     def __init__(self, station: Station, routes: Routes, scans: Scans, min_replicas: int) -> None:
+        self.unplannable: Collection[int] = ()
+        """The keys of replicas that will never be written, and so need no snapshot."""
         self._station, self._routes, self._scans, self._min_replicas = station, routes, scans, min_replicas
 
     @property
@@ -82,7 +84,7 @@ class Keeper:
     def _roster(self, known: Collection[int]) -> tuple[int, list[Group]]:
         """On the store's thread: how many replicas there are, and those that this rank has not been told of."""
         directory = self._station.directory
-        keys = [entry.lead.key for entry in directory.roster().followers.values()]
+        keys = {entry.lead.key for entry in directory.roster().followers.values()}.difference(self.unplannable)
         return len(keys), [directory.group(key) for key in keys if key not in known]
 
     def _cut(self, replicas: Collection[Replica], newcomers: Sequence[Group], placement: Placement) -> Keep | None:

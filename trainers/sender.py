@@ -279,6 +279,8 @@ class Sender:
             finally:
                 self._rank.leave()
             transports = {name: used for name, key in outcome.delivered if (used := self._routes.transport(key))}
+        if self._keeper:
+            self._keeper.unplannable = [key for _, key in outcome.unplannable]
         self._monitor.ended(outcome, step, tally.nbytes, transports)
         if outcome.failure:
             raise self._explain(outcome, outcome.failure)

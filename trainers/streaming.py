@@ -101,7 +101,7 @@ class Stream:
         self._left -= len(found)
         if not self._left:
             self._note(Kind.END)
-            join(self._futures).add_done_callback(self._finish)
+            join(self._futures).add_done_callback(partial(_pass_on, self.sent))
 
     def _note(self, kind: Kind, body: bytes = b"") -> int:
         data = Note(kind, self._order.attempt, self._writer, self._notes, self._order.version, body).encode()
@@ -109,8 +109,10 @@ class Stream:
         self._futures.append(self._course.link.send(data))
         return len(data)
 
-    def _finish(self, joined: Future[None]) -> None:
-        if error := joined.exception():
-            self.sent.set_exception(error)
-        else:
-            self.sent.set_result(None)
+
+def _pass_on(sent: Future[None], joined: Future[None]) -> None:
+    """No method, since futures keep their callbacks, and the cycle would hold the baselines."""
+    if error := joined.exception():
+        sent.set_exception(error)
+    else:
+        sent.set_result(None)

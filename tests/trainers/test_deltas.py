@@ -14,15 +14,22 @@ from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from weightsync.deltas import Baseline
 from weightsync.engine import Batch, Link
 from weightsync.plan.order import write_order
+from weightsync.trainers import keeping
 from weightsync.trainers.quantising import Quantising
+
+
+@pytest.fixture(autouse=True)
+def patient_for_the_roster(monkeypatch):
+    monkeypatch.setattr(keeping, "ROSTER_PATIENCE_S", PATIENCE_S)
 
 
 def rollout(dtype=torch.bfloat16):
     return blank(SHAPES, dtype)
 
 
-def baselines():
-    gc.collect()
+def baselines(collect=True):
+    if collect:
+        gc.collect()
     return [each for each in gc.get_objects() if type(each) is Baseline]
 
 
@@ -74,6 +81,30 @@ def test_a_replica_that_keeps_no_base_costs_no_baseline(channel, monkeypatch, ca
         repacked["bias"].zero_()
     assert sum(each.nbytes for each in baselines() if each not in before) < 1.01 * nbytes(patched)
     assert "must be sent dense" not in caplog.text
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_baselines_are_freed_in_a_trainer_that_turns_the_garbage_collector_off(channel, is_fp8):
+    from tests.trainers.test_quantising import quantised
+
+    whole, other, before = start(), rollout(torch.float16), set(baselines())
+    if is_fp8:
+        other["proj"], other["proj_scale_inv"] = (each.contiguous() for each in quantised(other["proj"]))
+    sender = channel.sender(whole, delta=True)
+    staying, leaving = channel.receiver(rollout()), channel.receiver(other)
+    gc.disable()
+    try:
+        for _ in range(2):
+            deliver(sender, staying, leaving)
+        assert len(set(baselines(collect=False)) - before) == 2
+        leaving.close()
+        eventually(lambda: len(sender._routes.replicas) == 1)
+        deliver(sender, staying)
+        eventually(lambda: len(set(baselines(collect=False)) - before) == 1)
+        sender.close()
+        assert set(baselines(collect=False)) == before
+    finally:
+        gc.enable()
 
 
 def test_weights_that_have_all_changed_go_dense(channel):
@@ -217,6 +248,22 @@ def test_a_replica_that_is_wrong_or_behind_costs_sync_async_no_snapshot(channel,
         assert [each.result() for each in swaps] == [version] * takers
         assert_holds(served[:takers], whole)
     assert set(baselines()) == set(before)
+
+
+def test_a_replica_that_cannot_be_planned_costs_sync_async_no_snapshot(channel, monkeypatch):
+    whole, source, served = start(), start(), rollout()
+    sender, receiver = channel.sender(source, delta=True), channel.receiver(served)
+    channel.receiver({"misspelt": torch.zeros(3)}, replica="bad")
+    deliver(sender, receiver)
+    monkeypatch.delattr(type(sender._source), "snapshot")
+    for version in (2, 3):
+        nudge(whole, version)
+        load(source, whole)
+        future = sender.sync_async()
+        train(source, version)
+        assert "no trainer has this name" in future.result().failed["bad"]
+        assert receiver.swap() == version
+        assert_holds(served, whole)
 
 
 def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_baseline(channel, monkeypatch):

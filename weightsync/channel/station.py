@@ -241,12 +241,15 @@ class Station:
     def when_done(self, future: Future[T], call: Callable[[Future[T]], None]) -> None:
         """Inside `with station:`, makes a later input of `call`, even if the future is done already."""
         caller, returned = threading.get_ident(), False
+        # A future keeps its callbacks. A cycle through one would hold baselines until the garbage collector runs.
+        pending = [call]
 
-        def done(_: Future[T]) -> None:
+        def done(finished: Future[T]) -> None:
+            due = pending.pop()
             if threading.get_ident() == caller and not returned:
-                self._deferred.append(lambda: call(future))
+                self._deferred.append(lambda: due(finished))
             else:
-                self.as_input(call)(future)
+                self.as_input(due)(finished)
 
         future.add_done_callback(done)
         returned = True
