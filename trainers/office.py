@@ -41,9 +41,9 @@ class Office:
             plan = self._plans[group.layout] = self._planner.plan(self._manifests(group))
         site = None
         if transport != "shm" and all(member.can_relay for member in group.members):
-            is_near = transport != "tcp" or is_on_link(group.lead.host)
-            trainers_gbps = self._listing.group.gbps(transport) * is_near
-            site = Site(group.layout, group.lead.host, group.gbps(transport), trainers_gbps)
+            is_far = transport == "tcp" and not is_on_link(group.lead.host)
+            trainers_gbps = self._listing.group.gbps(transport)
+            site = Site(group.layout, group.lead.host, group.gbps(transport), trainers_gbps, is_far)
         return Case(group, plan, Proof(plan.assignment.counts, site, group.keeps_base))
 
     @cached_property

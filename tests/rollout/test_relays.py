@@ -11,6 +11,7 @@ from weightsync import TransportError
 from weightsync.deltas import Voucher
 from weightsync.protocol import chaining, relays
 from weightsync.rollout.relay import Relay
+from weightsync.trainers import office
 from weightsync.trainers.routes import Routes
 
 transport = on_each("tcp")
@@ -50,6 +51,21 @@ def test_other_layouts_and_replicas_written_in_place_are_not_in_the_chain(channe
     replicas += [channel.receiver(other), *(channel.receiver(each, mode="inplace") for each in in_place)]
     assert copies([deliver(channel.sender(whole, min_replicas=5), *replicas)], whole) == 4
     assert_holds([served, other, in_place], whole)
+
+
+def test_the_trainers_write_to_a_replica_on_their_own_network(transport, monkeypatch):
+    monkeypatch.setattr(chaining, "GATHER_S", PATIENCE_S)
+    monkeypatch.setattr(chaining, "STALL_S", PATIENCE_S)
+    monkeypatch.setattr(office, "is_on_link", "127.0.0.3".__eq__)
+    whole, served, receivers = start(), [blank(SHAPES, torch.bfloat16) for _ in range(2)], []
+    with Channel(transport=transport) as channel:
+        sender = channel.sender(whole)
+        for host, weights in zip(("127.0.0.2", "127.0.0.3"), served, strict=True):
+            monkeypatch.setenv("WEIGHTSYNC_HOST", host)
+            receivers.append(channel.receiver(weights))
+        assert copies([deliver(sender, *receivers)], whole) == 1
+        assert_holds(served, whole)
+        assert [bool(each._landing._streams._relay._hops) for each in receivers] == [False, True]
 
 
 def test_a_wrong_relay_does_not_make_those_behind_it_go_dense(channel):

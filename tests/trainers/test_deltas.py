@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import weightsync as ws
-from tests.channels import MODES, PATIENCE_S, SHORT_S, blank, break_write, deliver, eventually, in_background, split, train
+from tests.channels import (
+    MODES,
+    PATIENCE_S,
+    SHORT_S,
+    blank,
+    break_write,
+    deliver,
+    eventually,
+    in_background,
+    split,
+    train,
+)
 from tests.channels import channel as channel
 from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from weightsync.deltas import Baseline

@@ -24,18 +24,20 @@ class Site(NamedTuple):
     gbps: float
     """Of all its NICs."""
     trainers_gbps: float
-    """Of all theirs. Unknown if the way here may have a slower link, as it may through a router."""
+    """Of all theirs."""
+    is_far: bool = False
+    """Whether the way here may have a slower link, as it may through a router."""
 
 
 def chains(sites: Mapping[T, Site]) -> list[list[T]]:
     """Replicas of one layout, in as many chains as the trainers can feed at full speed. A chain of one is direct.
 
-    The slowest come last, where they hold up nobody. Neighbours in address follow each other, so a chain enters a
-    remote network once.
+    The far and the slow come last, where they hold up nobody. Neighbours in address follow each other, so a chain
+    enters a remote network once, and does not come back.
     """
-    order = sorted(sites, key=lambda key: (-sites[key].gbps, _address(sites[key].host)))
+    order = sorted(sites, key=lambda key: (sites[key].is_far, -sites[key].gbps, _address(sites[key].host)))
     fastest = max((site.gbps for site in sites.values()), default=0)
-    supply = min((site.trainers_gbps for site in sites.values()), default=0)
+    supply = min((0 if site.is_far else site.trainers_gbps for site in sites.values()), default=0)
     count = min(max(int(supply / fastest) if fastest else 0, -(-len(order) // MAX_CHAIN)), len(order))
     return [order[len(order) * chain // count : len(order) * (chain + 1) // count] for chain in range(count)]
 

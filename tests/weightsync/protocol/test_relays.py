@@ -25,3 +25,9 @@ def test_a_chain_enters_each_network_once_and_ends_with_the_slowest():
     hosts = {"10.2.0.9": 100, "10.10.0.1": 100, "10.1.0.1": 10, "10.2.0.10": 100, "10.10.0.2": 100}
     found = chains({host: Site("layout", host, gbps, 0) for host, gbps in hosts.items()})
     assert found == [["10.2.0.9", "10.2.0.10", "10.10.0.1", "10.10.0.2", "10.1.0.1"]]
+
+
+def test_a_chain_does_not_come_back_over_a_router():
+    hosts = {"10.1.0.1": True, "10.5.0.1": False, "10.1.0.2": True, "10.5.0.2": False}
+    found = chains({host: Site("layout", host, 400 if is_far else 100, 6400, is_far) for host, is_far in hosts.items()})
+    assert found == [["10.5.0.1", "10.5.0.2", "10.1.0.1", "10.1.0.2"]]
