@@ -2,10 +2,9 @@
 
 python -m tests.delta_costs scan    # comparing and encoding, against memcpy
 python -m tests.delta_costs host    # the host's part in a GPU's deltas, for the constants of weightsync/dryrun
-python -m tests.delta_costs adamw   # finding blocks, with the changes of real steps
 """
 
-import sys
+import argparse
 import threading
 import time
 
@@ -90,23 +89,6 @@ def report_notes(patch_bytes, count=2000):
     print(f"a note of {patch_bytes} bytes: {sending:.0f} us to send, and {hearing:.0f} us to take in")
 
 
-def adamw(steps=8):
-    """SmolLM2's bfloat16 bits before and after the last step."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from tests.chaos.learner import TEXT, Learner
-    from tests.vllm.download import smollm2
-
-    model = AutoModelForCausalLM.from_pretrained(smollm2(), dtype=torch.float32)
-    tokens = AutoTokenizer.from_pretrained(smollm2())(TEXT[:200_000], verbose=False).input_ids
-    learner, versions = Learner(model, tokens, (2, 64), 0), []
-    for _ in range(steps):
-        learner.step()
-        bits = torch.cat([each.detach().bfloat16().view(torch.int16).ravel() for each in model.parameters()])
-        versions = [*versions[-1:], bits.numpy()]
-    return versions
-
-
 def report_scans():
     for name in native.instruction_sets():
         native.use_instruction_set(name)
@@ -129,5 +111,8 @@ def report_host():
 
 
 if __name__ == "__main__":
+    reports = {"scan": report_scans, "host": report_host}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("report", choices=reports)
     torch.set_num_threads(1)
-    {"scan": report_scans, "host": report_host, "adamw": lambda: report_skim("from AdamW", *adamw())}[sys.argv[1]]()
+    reports[parser.parse_args().report]()

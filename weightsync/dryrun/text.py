@@ -20,12 +20,13 @@ def render(forecast: Forecast, subject: dict[str, str]) -> Group:
     heading = subject | {"Parameters": f"{forecast.parameters:,}"}
     change = "" if forecast.changed is None else f", with {100 * forecast.changed:g}% of the values changed"
     chains, longest = count(len(forecast.chains), "chain"), max(map(len, forecast.chains))
+    basis = "" if forecast.changed is None else ": it assumes GPUs, and their speeds"
     verdict = {
         "One sync": f"{format_bytes(forecast.bytes_total)} in {count(forecast.writes, 'write')}{change}",
         "Delivery": forecast.delivery + (f", in {chains} of up to {longest} replicas" if longest > 1 else ""),
         "Busiest link": f"{_name(busiest)} {direction} {format_bytes(busiest.bytes)}",
         "Bound": f"{format_seconds(forecast.bound_seconds)}, for that link at {forecast.link_gbps:g} Gbit/s",
-        "Predicted": f"{format_seconds(forecast.predicted_seconds)} (a prediction, not a measurement)",
+        "Predicted": f"{format_seconds(forecast.predicted_seconds)} (a prediction, not a measurement{basis})",
     }
     return Group(_facts(heading), _ranks(forecast), _facts(verdict))
 

@@ -61,7 +61,9 @@ def test_changed_predicts_a_delta_that_is_never_larger_than_dense(plan):
     assert few["bytes_total"] == pytest.approx(dense["bytes_total"] * 0.01 * 11 / 32, rel=0.05)
     assert few["bytes_total"] < every["bytes_total"] <= dense["bytes_total"]
     assert report(plan, "job/job.yaml --changed 0")["bytes_total"] == 0
-    assert "with 1% of the values changed" in plan("job/job.yaml --changed 0.01")[1]
+    text = " ".join(plan("job/job.yaml --changed 0.01")[1].split())
+    assert "with 1% of the values changed" in text
+    assert "it assumes GPUs" in text
 
 
 def test_the_text_lists_few_ranks_and_summarises_many(plan):

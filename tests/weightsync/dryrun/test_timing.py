@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from weightsync.dryrun import timing
+from weightsync.dryrun import deltas, timing
 from weightsync.dryrun.links import Flows, simulate
 from weightsync.dryrun.timing import HANDSHAKE_SECONDS, TURN_BYTES, Cargo, Sync
 from weightsync.plan import Traffic
@@ -52,19 +52,42 @@ def test_senders_that_all_start_at_one_receiver_leave_the_others_idle(monkeypatc
     assert seconds((short, 1)) > 1.8 * bound
 
 
-def test_a_delta_is_scanned_sent_and_digested():
+def test_on_a_slow_link_a_delta_takes_as_long_as_its_bytes():
     delta = cargo([[100 * GB]], changed=0.01)
     assert delta.nbytes.item() == pytest.approx(50 * GB * 0.01 * 11 / 8)
     wire = delta.nbytes.item() / GB
-    scan, digest = 300 * GB / timing.MEMORY_BYTES_PER_SECOND, 100 * GB / timing.MEMORY_BYTES_PER_SECOND
-    scan, decoding = scan + 0.5 * GB * timing.ENCODE_SECONDS, 0.5 * GB * timing.DECODE_SECONDS
-    assert seconds((delta, 1), gbps=0.8) == pytest.approx(scan + 10 * wire + digest, rel=0.005)
-    assert seconds((delta, 1), (delta, 1), gbps=0.8) == pytest.approx(scan + 20 * wire + digest, rel=0.005)
-    assert seconds((delta, 1), gbps=8000) == pytest.approx(scan + decoding + digest, rel=0.005)
+    assert seconds((delta, 1), gbps=0.8) == pytest.approx(10 * wire, rel=0.005)
+    assert seconds((delta, 1), (delta, 1), gbps=0.8) == pytest.approx(20 * wire, rel=0.005)
+
+
+def test_on_a_fast_link_it_takes_as_long_as_the_busiest_thread():
+    one, many = cargo([[100 * GB]], changed=0.01), cargo([[10 * GB]] * 10, changed=0.01)
+    scan, sending = one.delta.scan_seconds.item(), one.delta.note_seconds(*deltas.SEND_SECONDS).item()
+    assert scan > 300 * GB / deltas.MEMORY_BYTES_PER_SECOND + 2 * 100 * GB / deltas.BATCH_BYTES * deltas.TRIP_SECONDS
+    assert seconds((one, 1), gbps=8000) == pytest.approx(scan + sending)
+    assert seconds((one, 1), (one, 1), gbps=8000) == pytest.approx(scan + 2 * sending)
+    applying, hearing = many.delta.apply_seconds.item(), many.delta.note_seconds(*deltas.HEAR_SECONDS).sum()
+    assert seconds((many, 1), gbps=8000) == pytest.approx(max(applying, hearing))
+    assert seconds((many, 2), gbps=8000) == pytest.approx(max(applying, hearing + sending), rel=0.005)
+
+
+def test_what_goes_dense_is_scanned_but_not_applied():
+    nbytes = np.array([[GB]])
+    work = Cargo.of(Traffic(nbytes, nbytes // GB, 2 * nbytes, nbytes), "a", 1).delta  # Of 4 bits each.
+    assert (work.nbytes.item(), work.apply_seconds.item()) == (GB, 0)
+    assert work.scan_seconds.item() > 0
 
 
 def test_rollout_ranks_that_are_alike_share_a_scan():
-    assert cargo([[GB, GB, GB]], 0.01, replica="aab").scanned_bytes.tolist() == [2 * 3 * GB]
+    [alone], [three] = (cargo([[GB] * len(ranks)], 0.01, ranks).delta.scan_seconds for ranks in ("a", "aab"))
+    assert three == pytest.approx(2 * alone)
+
+
+def test_the_batches_are_those_of_a_live_job():
+    from weightsync.deltas.device import scanner
+    from weightsync.rollout import streams
+
+    assert (deltas.BATCH_BYTES, deltas.NOTES_AT_ONCE) == (scanner.BATCH_BYTES, streams.NOTES_AT_ONCE)
 
 
 def test_no_simulation_beats_the_busiest_link_or_takes_twice_as_long():
