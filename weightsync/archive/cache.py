@@ -17,7 +17,7 @@ import shutil
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -255,7 +255,7 @@ class Visit:
         """For notes of those sizes."""
         nbytes = sum(size + _BLOCK_BYTES for size in sizes)
         with self.forgiving(), self._ledger() as is_ours:
-            return is_ours and self._evict(nbytes) >= nbytes
+            return is_ours and self._evict([nbytes])[0]
         return False
 
     # ---- Entries ----
@@ -283,16 +283,16 @@ class Visit:
         """Takes the disk's blocks for those pieces of pinned entries, or for as many of the entries as fit."""
         with self.forgiving(), self._ledger() as is_ours:
             lacks = [(entry, *self._lack(entry, pieces)) for entry, pieces in wanted] if is_ours else []
-            room = self._evict(sum(nbytes for _, _, nbytes in lacks)) if lacks else 0
-            for entry, pieces, nbytes in lacks:
-                if nbytes > max(room, 0):
+            lacks = [lack for lack in lacks if lack[2]]
+            fits = self._evict([nbytes for _, _, nbytes in lacks]) if lacks else []
+            for (entry, pieces, _), does_fit in zip(lacks, fits, strict=True):
+                if does_fit:
+                    self._allocate(entry, pieces)
+                else:
                     _warn_once(
                         f"the cache in {self._folder} has no room for all of a version, so the rest is downloaded at "
                         "each load; raise WEIGHTSYNC_CACHE_GIB, or free some of its disk"
                     )
-                elif nbytes:
-                    room -= nbytes
-                    self._allocate(entry, pieces)
 
     def _lack(self, entry: Entry, pieces: Ints) -> tuple[Ints, int]:
         """The pieces that have no room yet, and the most that the disk will need for them."""
@@ -331,8 +331,8 @@ class Visit:
         """The user may keep other files there."""
         return [path.name for path in self._folder.iterdir() if _OURS.fullmatch(path.name)]
 
-    def _evict(self, nbytes: int) -> int:
-        """Frees that much if it can, least recently used first, and gives the room that there then is."""
+    def _evict(self, sizes: Sequence[int]) -> list[bool]:
+        """Makes room for those sizes that can have it, least recently used first, and says which they are."""
         files = []
         for name in self._names():
             with suppress(FileNotFoundError):
@@ -341,18 +341,21 @@ class Visit:
         disk = shutil.disk_usage(self._folder)
         free = disk.free - min(SPARE_BYTES, disk.total // 20)
         room = min(self._limit_bytes - sum(size for _, _, size in files), free)
-        locks = _Locks(self._folder)
-        try:
+        with closing(_Locks(self._folder)) as locks:
+            victims, most, total, fits = [], room, sum(sizes), []
             for _, name, size in sorted(files):
-                if room >= nbytes:
-                    break
-                if locks.take(fcntl.F_WRLCK, _place(name), 1, 0):
+                if most < total and locks.take(fcntl.F_WRLCK, _place(name), 1, 0):
+                    victims.append((name, size))
+                    most += size
+            for size in sizes:
+                fits.append(size <= most)
+                most, room = (most - size, room - size) if fits[-1] else (most, room)
+            for name, size in victims:
+                if room < 0:
                     (self._folder / name).unlink(missing_ok=True)
                     room += size
                     metrics.CACHE_EVICTED_BYTES.inc(size)
-        finally:
-            locks.close()
-        return room
+        return fits
 
 
 _CREATE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW

@@ -19,7 +19,7 @@ from weightsync.archive.objects import Objects
 from weightsync.archive.settings import Archive, ArchiveLike
 from weightsync.archive.supply import Layer, Loaded, Supply
 from weightsync.archive.target import Memory, Target
-from weightsync.archive.windows import Contents, Reading, Stage, Window
+from weightsync.archive.windows import Contents, Reading, Stage, Window, joined
 from weightsync.engine import Segments
 from weightsync.errors import ArchiveError, PlanError
 from weightsync.layout import Layout
@@ -32,6 +32,8 @@ __all__ = ["Loaded", "Reader", "Record"]
 
 # Windows at once: from the store, and at most from the disk.
 REMOTE_WIDTH, DISK_WIDTH = 16, 8
+# Windows that are read from the disk as one, since each costs a mapping and some Python.
+MAX_JOINED = 8
 
 
 class _Full(NamedTuple):
@@ -119,7 +121,8 @@ class Reader:
                 def one(window: Window) -> Loaded:
                     return supplies[window.file].feed(window.pieces, partial(target.digest_and_store, window.copies))
 
-                return gather(one, windows, width, stop)
+                count = min(MAX_JOINED, len(windows) // (4 * width)) if offline else 0
+                return gather(one, joined(windows, count) if count > 1 else windows, width, stop)
 
             with closing(Target(memory)) as target:
                 counts = fill(reading.windows, target)
@@ -190,9 +193,9 @@ class Reader:
         file, head = manifest.files[number], full.heads[number]
         key = file.sha256 + full.files[number].sha256
         stored = self._deltas[key] if manifest.bases else head.pieces
-        digests = stored.digests if isinstance(stored, DeltaHead) else head.digests
+        digests, own = (stored.digests, stored.stored_digests) if isinstance(stored, DeltaHead) else (head.digests,) * 2
         entry = Entry(name_of(key) + ".safetensors", full.headers[number], head.pieces, digests)
-        return Layer(manifest.key(file), file.head_bytes + stored.starts, stored.lengths, entry)
+        return Layer(manifest.key(file), file.head_bytes + stored.starts, stored.lengths, own, entry)
 
 
 def _quantise(stage: Stage, fill: Callable[[Sequence[Window], Target], list[Loaded]], target: Target) -> list[Loaded]:

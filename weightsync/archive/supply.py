@@ -33,6 +33,8 @@ class Layer:
     key: str
     starts: Ints
     lengths: Ints
+    digests: Digests
+    """Of those bytes."""
     entry: Entry
 
 
@@ -123,15 +125,17 @@ class Supply:
             if not len(lacking := lacking[layer.lengths[lacking] < self._lengths[lacking]]):
                 break
         answers = [self._fetch(*requests)] if len(requests) == 1 else gather(self._fetch, requests, WIDTH)
-        if len(answers) == 1 and len(answers[0]) == len(span.data):
-            span = self._span(answers[0], pieces)
-        else:
-            for request, answer in zip(requests, answers, strict=True):
-                self._apply(request, answer, span)
-        if len(wrong := pieces[use(span) != self._entry.digests[pieces]]):
-            blamed = next((each.layer for each in requests if wrong[0] in each.pieces), self._layers[-1])
-            raise self._damaged(blamed, f"piece {wrong[0]} does not have its digest")
-        return span, Loaded(disk_bytes, sum(map(len, answers)))
+        try:
+            if len(answers) == 1 and len(answers[0]) == len(span.data):
+                span = self._span(answers[0], pieces)
+            else:
+                for request, answer in zip(requests, answers, strict=True):
+                    self._apply(request, answer, span)
+            if (use(span) == self._entry.digests[pieces]).all():
+                return span, Loaded(disk_bytes, sum(map(len, answers)))
+        except deltas.Refused:
+            pass
+        raise self._blame(requests, answers)
 
     def _borrow(self, entry: Entry, pieces: Ints, span: Span) -> Ints:
         """Copies those of the pieces that the cache has in that version."""
@@ -159,12 +163,16 @@ class Supply:
         kernels.run(records.contiguous(sources[is_whole], pointers[is_whole], lengths[is_whole]))
         stretches = np.column_stack([0 * pointers, lengths, pointers, pointers])
         for row in np.flatnonzero(~is_whole).tolist():
-            try:
-                deltas.apply(stretches[row : row + 1], [answer[offsets[row] : offsets[row] + counts[row]]])
-            except deltas.Refused as fault:
-                raise self._damaged(layer, f"the patch of piece {pieces[row]} {fault}") from None
+            deltas.apply(stretches[row : row + 1], [answer[offsets[row] : offsets[row] + counts[row]]])
 
-    def _damaged(self, layer: Layer, reason: str) -> ArchiveError:
+    def _blame(self, requests: Sequence[_Request], answers: Sequence[memoryview]) -> ArchiveError:
+        """A sound patch fails on a damaged base too, so this looks for the first file whose own bytes are wrong."""
         assert self._objects
-        where = f"{self._objects.url}/{layer.key}"
+        key, reason = self._layers[-1].key, "its patches do not fit the version before it"
+        for (layer, pieces, start, _), answer in zip(requests, answers, strict=True):
+            found = form.digests(answer, layer.starts[pieces] - start, layer.lengths[pieces])
+            if len(wrong := pieces[found != layer.digests[pieces]]):
+                key, reason = layer.key, f"piece {wrong[0]} does not have its digest"
+                break
+        where = f"{self._objects.url}/{key}"
         return ArchiveError(f"{where} is damaged: {reason}. Restore it from a copy, or use another version.")

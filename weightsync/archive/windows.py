@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 
 import numpy as np
 
 from weightsync import fp8
-from weightsync._native.copies import DTYPES, ITEMSIZES, Copies
+from weightsync._native.copies import COPY, DTYPES, ITEMSIZES, Copies
 from weightsync.archive.format import PIECE_BYTES, FullHead
 from weightsync.manifest import Entry, Ints, Manifest, Mask
 from weightsync.plan import Planner
@@ -31,6 +32,16 @@ class Window:
     file: int
     pieces: Ints
     copies: Copies
+
+
+def joined(windows: Sequence[Window], count: int) -> list[Window]:
+    """Up to `count` of a file's windows become one."""
+    result = []
+    for file, group in groupby(windows, lambda window: window.file):
+        while parts := list(islice(group, count)):
+            pieces, copies = [each.pieces for each in parts], [each.copies.view(np.uint8) for each in parts]
+            result.append(Window(file, np.concatenate(pieces), np.concatenate(copies).view(COPY)))
+    return result
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,6 +137,16 @@ def test_a_rank_fetches_only_its_own_bytes(archive_url, monkeypatch):
     assert sum(asked) < 1.01 * (1 << 19)
 
 
+def test_a_large_version_is_read_from_the_disk_in_joined_windows(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BYTES", PIECE_BYTES)
+    monkeypatch.setattr(shares, "FILE_BYTES", 600_000)
+    monkeypatch.setattr("weightsync.archive.reader.DISK_WIDTH", 1)
+    history, rank = store(tmp_path), Rank(tmp_path)
+    rank.load(1)
+    assert rank.load(1, offline=True) == (NBYTES, 0)
+    rank.assert_holds(history[1])
+
+
 def test_a_prefetch_leaves_nothing_to_download(archive_url):
     history, rank = store(archive_url, 3), Rank(archive_url)
     rank.reader.prefetch(rank.reader.newest())
