@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,6 +27,13 @@ def find_weed() -> str | None:
     """`$WEED`, or on PATH, or where `make test` installs it."""
     ours = Path(sys.prefix, "seaweedfs/bin/weed")
     return shutil.which(os.environ.get("WEED") or "weed") or shutil.which(ours)
+
+
+def enter(environment: Mapping[str, str]) -> None:
+    """Replaces all that this process knows of S3."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(environment)
 
 
 class Seaweed:
@@ -49,9 +57,7 @@ class Seaweed:
 
     def enter(self) -> None:
         """Points this process and its later children at the server, and at no other."""
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(self.environment)
+        enter(self.environment)
 
     def start(self, timeout_s: float = 90.0) -> None:
         """Returns once an object can be written and read. Does nothing if the server runs."""

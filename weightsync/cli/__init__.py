@@ -11,6 +11,7 @@ from typing import NoReturn
 import typer
 
 from weightsync.cli.bench import bench
+from weightsync.cli.bench_archive import archive
 from weightsync.cli.bench_kv import kv
 from weightsync.cli.bench_moe import moe
 from weightsync.cli.bench_vllm import vllm
@@ -40,6 +41,7 @@ app.command()(serve)
 app.command()(follow)
 app.command()(push)
 app.command()(export)
+bench.command()(archive)
 bench.command()(vllm)
 bench.command()(kv)
 bench.command()(moe)
