@@ -25,7 +25,7 @@ def pick(landed, own, sources):
     return torch.cat([landed, own.flip(0)])[torch.from_numpy(sources)]
 
 
-@pytest.mark.parametrize("width", [1, 63, 64, 192, 1000, 14336])
+@pytest.mark.parametrize("width", [1, 63, 64, 192, 1000, 2112, 14336])
 def test_spread_changes_exactly_its_places(instruction_set, width):
     rng = np.random.default_rng(width)
     landed, own, out = (torch.tensor(rng.integers(256, size=(n, width), dtype=np.uint8)) for n in (5, 3, 200))

@@ -71,7 +71,7 @@ class Crew(Generic[Rank]):
             try:
                 results[member], failure = pipe.recv()
             except (EOFError, ConnectionError):
-                raise BenchError(f"{member} died; if memory ran out, lower --size-mib") from None
+                raise BenchError(f"{member} died; if memory ran out, choose a smaller size") from None
             if failure:
                 raise BenchError(f"{member} failed: {failure}")
         return results

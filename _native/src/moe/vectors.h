@@ -9,12 +9,18 @@ typedef float NAMED(floats) __attribute__((vector_size(WIDTH)));
 
 /* Streams whole lines to aligned places. */
 TARGET static void NAMED(fan_out)(const char *src, const char *next, char *const *dst, int count, int64_t nbytes) {
-    for (int64_t at = 0; at < nbytes; at += LINE_BYTES) {
-        __builtin_prefetch(next + at, 0, 2);
-        words line[LINE_BYTES / WIDTH];
-        for (int part = 0; part < LINE_BYTES / WIDTH; part++) line[part] = LOAD(words, src + at + part * WIDTH);
-        for (int i = 0; i < count; i++)
-            for (int part = 0; part < LINE_BYTES / WIDTH; part++) STREAM(dst[i] + at + part * WIDTH, line[part]);
+    for (int64_t start = 0; start < nbytes; start += TURN_BYTES) {
+        int64_t end = start + TURN_BYTES < nbytes ? start + TURN_BYTES : nbytes;
+        for (int i = 0; i < count; i++) {
+            char *place = dst[i];
+            for (int64_t at = start; at < end; at += LINE_BYTES) {
+                if (!i) __builtin_prefetch(next + at, 0, 2);
+                for (int part = 0; part < LINE_BYTES; part += WIDTH) {
+                    words vector = LOAD(words, src + at + part);
+                    STREAM(place + at + part, vector);
+                }
+            }
+        }
     }
 }
 

@@ -191,9 +191,8 @@ def leave():
     _kept.pop().close()
 
 
-@pytest.mark.parametrize(
-    ("fault", "step"), [(signal.SIGSTOP, "dispatch"), (signal.SIGSTOP, "combine"), (signal.SIGKILL, "dispatch")]
-)
+@pytest.mark.parametrize("step", ["dispatch", "combine"])
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "dead"])
 def test_a_dead_or_frozen_process_is_named_by_all_the_others(workers, tmp_path, transport, fault, step):
     victim, path = workers[0], str(tmp_path / "store")
     joined = victim.submit(join, path, transport)

@@ -67,7 +67,7 @@ def leave():
     _kept.clear()
 
 
-@pytest.mark.parametrize(("world_size", "transport"), [(2, "shm"), (4, "auto")])
+@pytest.mark.parametrize(("world_size", "transport"), [(2, "shm"), (2, "tcp"), (4, "shm")])
 def test_the_output_is_the_single_process_blocks_at_each_version(workers, tmp_path, world_size, transport):
     def on_all(call, arguments):
         return [each.result() for each in [workers[rank].submit(call, *own) for rank, own in enumerate(arguments)]]

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.rollout.moe.rig import Round, compute
+from tests.transports import require
 from weightsync import cli
 from weightsync.bench.errors import BenchError
 from weightsync.bench.latency import Latency
@@ -29,9 +30,11 @@ def test_each_size_is_timed_beside_gloo(capfd):
     assert report["speedup"]["vs_gloo"] == min(target["measured"] for target in report["targets"])
 
 
-def test_the_table_has_a_row_for_each_method(capfd):
-    assert not bench("--tokens=2", "--rounds=1")
-    rows = [line.split() for line in capfd.readouterr().out.splitlines()]
+def test_the_table_has_a_row_for_each_method_and_a_network_has_no_target(capfd):
+    assert not bench("--tokens=2", "--rounds=1", f"--transport={require('tcp')}")
+    printed = capfd.readouterr().out
+    assert "2 ranks on tcp" in printed and "at least" not in printed
+    rows = [line.split() for line in printed.splitlines()]
     assert [row[1] for row in rows if len(row) == 8 and row[0] == "2" and row[1].isalpha()] == ["weightsync", "gloo"]
 
 

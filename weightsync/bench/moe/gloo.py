@@ -33,8 +33,8 @@ class GlooExchange:
 
     def dispatch(self, tokens: Tensor, experts: Tensor) -> Dispatched:
         self._ours[:] = experts.numpy()
-        choices = (torch.from_numpy(each.view(np.uint8)) for each in (self._choices, self._ours))
-        arriving = dist.all_to_all_single(*choices, async_op=True)
+        choices, ours = (torch.from_numpy(each.view(np.uint8)) for each in (self._choices, self._ours))
+        arriving = dist.all_to_all_single(choices, ours, async_op=True)
         self._owners = self._ours[0] // self._local
         goes = (self._owners == np.arange(self._ranks)[:, None, None]).any(2)
         goes[self._rank] = False
@@ -69,7 +69,8 @@ class GlooExchange:
         order = np.where(owners == self._rank, self._ranks, owners).argsort(kind="stable")
         sources = np.empty_like(order)
         sources[order] = np.concatenate([np.arange(len(landing)), len(owners) + self._places[own]])
-        parts = (each.split(_SUM_TOKENS) for each in (torch.from_numpy(sources).view_as(weights), weights, self._sums))
+        indices = torch.from_numpy(sources).view_as(weights)
+        parts = (torch.split(each, _SUM_TOKENS) for each in (indices, weights, self._sums))
         arriving.wait()
         for rows, factors, sums in zip(*parts, strict=True):
             sums.copy_(embedding_bag(rows, self._table, per_sample_weights=factors, mode="sum"))

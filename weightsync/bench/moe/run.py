@@ -35,9 +35,9 @@ class Report:
 
     @property
     def targets(self) -> list[Target]:
-        return [
-            Target(f"{each.tokens:,} tokens: speed, over gloo's", each.speedup, "at least", 3) for each in self.cases
-        ]
+        """They are stated for one host."""
+        cases = [case for case in self.cases if case.transport == "shm"]
+        return [Target(f"{case.tokens:,} tokens: speed, over gloo's", case.speedup, "at least", 3) for case in cases]
 
     def as_json(self) -> dict[str, object]:
         return {
