@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from weightsync.archive.format import STORED_DTYPES
 from weightsync.errors import PlanError, UsageError
 from weightsync.models import cached, locate, meta_model, model_config
 from weightsync.shard import with_scales
@@ -15,16 +16,7 @@ from weightsync.weights.files import listing
 
 Checkpoint: TypeAlias = str | os.PathLike[str] | Weights
 
-_DTYPES = {
-    "BOOL": "bool",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E8M0": "float8_e8m0fnu",
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    "U8": "uint8",
-}
+_DTYPES = {stored: name for name, (stored, _) in STORED_DTYPES.items() if name != "complex64"}  # It has no probe.
 
 
 class Spec(NamedTuple):
