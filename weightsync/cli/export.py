@@ -2,6 +2,7 @@
 
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -53,7 +54,7 @@ def export(
                 checkpoint.write(reader, record, stage, pace)
             files = sorted(path.name for path in stage.iterdir())
 
-    warn = console(stderr=True).print
+    warn = partial(console(stderr=True).print, soft_wrap=True)
     if CONFIG not in extras:
         warn(f"warning: the version has no {CONFIG}, which from_pretrained needs; add the model's, or give --base")
     if missing := checkpoint.missing:

@@ -285,9 +285,7 @@ def test_damage_is_named_and_leaves_nothing(run, tmp_path, monkeypatch, harm, ve
     data[20 if harm == "a flipped head" else -2] ^= 1
     path.unlink() if harm == "gone" else path.write_bytes(data[:-5] if harm == "truncated" else data)
     error = run("export", archive, folder, status=1).err
-    is_under_a_patch = (harm, version) == ("a flipped bit", 1)
-    assert str(path) in error or (is_under_a_patch and "its base is damaged" in error)
-    assert not folder.parent.exists()
+    assert str(path) in error and not folder.parent.exists()
     if version == 2:
         run("export", archive, folder, "--version", 1)
         assert_same(tensors_in(folder), history[1])
@@ -297,6 +295,36 @@ def test_a_tensor_of_which_a_part_was_never_stored(run, tmp_path):
     write_version(Objects(tmp_path / "archive"), 1, split(trained(1), 2)[:1])
     error = run("export", tmp_path / "archive", tmp_path / "out", status=1).err
     assert "does not have all of its tensors whole" in error and "embed" in error and not (tmp_path / "out").exists()
+
+
+def test_a_name_in_a_manifest_cannot_lead_out_of_the_folder(run, tmp_path):
+    write_version(Objects(tmp_path / "archive"), 1, [ws.shards(trained(1))], extras={"note": b"x"})
+    manifest = tmp_path / "archive/versions/000000000001.json"
+    manifest.write_text(manifest.read_text().replace('"note"', '"../../note"'))
+    (tmp_path / "archive/note").write_bytes(b"x")
+    assert "extras.0.name" in run("export", tmp_path / "archive", tmp_path / "out", status=1).err
+    assert [path.name for path in tmp_path.iterdir()] == ["archive"]
+
+
+@pytest.mark.parametrize("grace", [900, 0])
+def test_a_trainer_removes_the_chain_that_is_being_read(run, tmp_path, monkeypatch, grace):
+    archive, folder = tmp_path / "archive", tmp_path / "out"
+    history = archives.store(archive, 2)
+
+    def go_on():
+        options = {"archive": ws.Archive(archive, keep=1, grace=grace), "min_replicas": 0, "timeout": PATIENCE_S}
+        for _ in range(2):  # The second finds the first's marks.
+            with ws.Sender(trained(1), store=dist.HashStore(), **options) as sender:
+                sender.sync()
+        assert stored.versions(archive) == [4]
+
+    monkeypatch.setattr(exporting, "FILE_BYTES", 1)
+    after("read", monkeypatch, go_on)
+    printed = run("export", archive, folder, status=0 if grace else 1)
+    if grace:
+        assert_same(tensors_in(folder), history[2])
+    else:
+        assert "is still kept" in printed.err and not folder.exists()
 
 
 def test_files_that_appear_meanwhile_are_kept(run, tmp_path, monkeypatch):

@@ -160,6 +160,21 @@ def test_a_failed_upload_says_what_the_replicas_have(channel, push, saved, tmp_p
     assert "version 1 reached the replicas, but was not stored" in error and receiver.swap(1) == 1
 
 
+def test_ctrl_c_leaves_the_archive_as_it_was(push, saved, tmp_path, monkeypatch):
+    def interrupt(*_):
+        assert list(archive.glob("data/000000000002-*/*.safetensors"))
+        raise KeyboardInterrupt
+
+    archive = tmp_path / "archive"
+    push(saved(trained(1)), "--archive", archive)
+    before = sorted(archive.rglob("*"))
+    with monkeypatch.context() as patch:
+        patch.setattr("weightsync.archive.writer.write_extras", interrupt)
+        push(saved(trained(2)), "--archive", archive, "--keep", 1, status=130)
+    assert sorted(archive.rglob("*")) == before
+    assert push(saved(trained(2)), "--archive", archive, "--json")["version"] == 2
+
+
 def test_a_terminal_gets_a_bar(saved, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
