@@ -15,7 +15,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -148,6 +148,25 @@ def test_each_version_of_fsdp_trainers_loads(run, workers, tmp_path):
         assert f"Exported version {version} (step {version})" in printed.out and not printed.err
         assert_loads_as(tmp_path / str(version), moe(version))
     assert_same(tensors_in(tmp_path / "3"), saved(moe(3), tmp_path / "reference"))
+
+
+def test_block_fp8_loads_with_its_scales(run, tmp_path):
+    source, folder = tmp_path / "in", tmp_path / "out"
+    model = tiny("LlamaForCausalLM").bfloat16()
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    model.config.save_pretrained(source)
+    weights, expected = model.state_dict(), model.state_dict()
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        shape = weights[name].shape
+        values, scales = torch.randn(shape).to(torch.float8_e4m3fn), 2.0 ** torch.randint(9, [n // 8 for n in shape])
+        weights |= {name: values, f"{name}_scale_inv": scales}
+        expected[name] = (values.float() * scales.kron(torch.ones(8, 8))).bfloat16()
+    save_file(weights, source / "model.safetensors")
+    run("push", source, "--archive", tmp_path / "archive")
+    assert not run("export", tmp_path / "archive", folder).err
+    assert_same(tensors_in(folder), weights)
+    plain = transformers.FineGrainedFP8Config(weight_block_size=(8, 8), dequantize=True)
+    assert_same(type(model).from_pretrained(folder, quantization_config=plain, dtype="bfloat16").state_dict(), expected)
 
 
 def test_the_base_gives_what_the_archive_lacks(run, tmp_path):
