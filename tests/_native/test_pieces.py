@@ -38,6 +38,20 @@ def test_copies_in_any_order_change_only_their_own_bytes(order):
     assert np.array_equal(target, wanted)
 
 
+@pytest.mark.parametrize("shift", [0, 1, 32])
+@pytest.mark.parametrize(("low", "high"), [(0, 1024), (0, 200_000), (1024, 65536), (3072, 132_097), (64, 199_999)])
+def test_plain_bytes_at_the_edges_of_blocks_and_lines(shift, low, high):
+    lengths = np.array([65536, 65536, 1024, 2048, 64, 65536, 256])
+    starts = np.cumsum(lengths) - lengths
+    data = np.random.default_rng(0).integers(0, 256, lengths.sum(), np.uint8)
+    target, wanted = np.full((2, len(data) + 256), 0xA5, np.uint8)
+    origin = 64 + -target.ctypes.data % 64 + shift
+    wanted[origin + low : origin + high] = data[low:high]
+    copies = contiguous(*np.array([[data.ctypes.data + low], [target.ctypes.data + origin + low], [high - low]]))
+    assert digests(data.data, starts, lengths, copies).tolist() == expected(data, starts, lengths)
+    assert np.array_equal(target, wanted)
+
+
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_strided_cast(order, dtype):

@@ -66,6 +66,12 @@ static uint64_t merge(const uint64_t *sums, int64_t nbytes) {
     return result ^ result >> 32;
 }
 
+/* Ends any block but a piece's last. */
+WS_INLINE void scramble(uint64_t *sums) {
+    for (int lane = 0; lane < LANES; lane++)
+        sums[lane] = (sums[lane] ^ sums[lane] >> 47 ^ LOAD(uint64_t, LAST_KEYS + 8 * lane)) * PRIME32_1;
+}
+
 /* Takes in all that lies before the address `until`, a block at a time. */
 WS_INLINE void advance(adder *add, cursor *own, uintptr_t until) {
     uint64_t sums[LANES];
@@ -76,8 +82,7 @@ WS_INLINE void advance(adder *add, cursor *own, uintptr_t until) {
         if (!own->at) memcpy(sums, FIRST_SUMS, sizeof sums);
         if (left > BLOCK_BYTES) {
             add(sums, data, BLOCK_STRIPES, SECRET);
-            for (int lane = 0; lane < LANES; lane++)
-                sums[lane] = (sums[lane] ^ sums[lane] >> 47 ^ LOAD(uint64_t, LAST_KEYS + 8 * lane)) * PRIME32_1;
+            scramble(sums);
             own->at += BLOCK_BYTES;
             continue;
         }
@@ -94,13 +99,16 @@ WS_INLINE void advance(adder *add, cursor *own, uintptr_t until) {
 #ifdef __x86_64__
 #define AVX2 __attribute__((target("avx2")))
 
-AVX2 static inline void add_with_avx2(uint64_t *sums, const char *data, int64_t stripes, const char *secret) {
+/* It also streams the stripes to `dst`, unless that is NULL. */
+AVX2 static inline void add_and_stream(uint64_t *sums, const char *data, int64_t stripes, const char *secret,
+                                       __m256i *dst) {
     __m256i halves[2];
     memcpy(halves, sums, sizeof halves);
     for (; stripes; stripes--, data += STRIPE_BYTES, secret += 8) {
         __builtin_prefetch(data + AHEAD_BYTES);
         for (int half = 0; half < 2; half++) {
             __m256i words = _mm256_loadu_si256((const __m256i *)data + half);
+            if (dst) _mm256_stream_si256(dst++, words);
             __m256i keyed = words ^ _mm256_loadu_si256((const __m256i *)secret + half);
             halves[half] += _mm256_shuffle_epi32(words, _MM_SHUFFLE(1, 0, 3, 2)) +
                             _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
@@ -109,7 +117,29 @@ AVX2 static inline void add_with_avx2(uint64_t *sums, const char *data, int64_t 
     memcpy(sums, halves, sizeof halves);
 }
 
+AVX2 static inline void add_with_avx2(uint64_t *sums, const char *data, int64_t stripes, const char *secret) {
+    add_and_stream(sums, data, stripes, secret, NULL);
+}
+
 AVX2 static void advance_with_avx2(cursor *own, uintptr_t until) { advance(add_with_avx2, own, until); }
+
+/* If the digests have got just to `src`, takes in whole blocks of that piece and copies them from the same registers.
+ * Returns how many of the bytes that was. On Zen 3 it is as fast as memcpy, where steps take 1.4 times as long. */
+AVX2 static int64_t carry(cursor *own, const char *src, char *dst, int64_t nbytes) {
+    if (own->piece == own->end || own->piece->start + own->at != src || (uintptr_t)dst % LINE_BYTES) return 0;
+    nbytes = smaller(nbytes, own->piece->nbytes - own->at - 1) / BLOCK_BYTES * BLOCK_BYTES;
+    uint64_t sums[LANES];
+    memcpy(sums, own->at ? own->sums : FIRST_SUMS, sizeof sums);
+    for (int64_t at = 0; at < nbytes; at += BLOCK_BYTES) {
+        add_and_stream(sums, src + at, BLOCK_STRIPES, SECRET, (__m256i *)(dst + at));
+        scramble(sums);
+    }
+    memcpy(own->sums, sums, sizeof sums);
+    own->at += nbytes;
+    return nbytes;
+}
+#else
+static int64_t carry(cursor *own, const char *src, char *dst, int64_t nbytes) { return 0; }
 #endif
 
 static void advance_portably(cursor *own, uintptr_t until) { advance(add_portably, own, until); }
@@ -135,8 +165,15 @@ void ws_digest_and_copy(const ws_piece *pieces, int64_t count, uint64_t *digests
         int64_t elements = ws_copy_elements(copy), size = ws_itemsize(copy->src_dtype), last = copy->ndim - 1;
         /* Whatever is not read in rows is moved in tiles, which a step would cut. */
         int64_t step = copy->src_strides[last] == size ? STEP_BYTES / size : elements;
-        for (int64_t first = 0; first < elements; first += step) {
-            int64_t stop = smaller(first + step, elements);
+        bool may_carry = !ws_is_portable() && copy->ndim == 1 && copy->src_dtype == copy->dst_dtype &&
+                         copy->src_strides[0] == size && copy->dst_strides[0] == size;
+        for (int64_t first = 0, stop; first < elements; first = stop) {
+            if (may_carry) {
+                int64_t at = first * size;
+                first += carry(&own, (const char *)copy->src + at, (char *)copy->dst + at, elements * size - at) / size;
+                if (first == elements) break;
+            }
+            stop = smaller(first + step, elements);
             digest_until(&own, source_end(copy, stop));
             ws_copy_run(copy, (const char *)copy->src, (char *)copy->dst, first, stop - first, WS_STREAMING);
         }

@@ -13,7 +13,7 @@ typedef struct {
 
 /* Takes the XXH3 digest of each piece that is long enough, and runs checked copies that read those pieces.
  *
- * The pieces rise, and no byte is copied before it has been digested. If the copies' sources rise too, each byte comes
+ * The pieces rise, and no byte is copied before the digest has read it. If the copies' sources rise too, each byte comes
  * from memory once. */
 void ws_digest_and_copy(const ws_piece *pieces, int64_t count, uint64_t *digests, const ws_copy *copies,
                         int64_t num_copies);
