@@ -1,7 +1,7 @@
 """One rank's paged cache."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,9 +17,10 @@ _ALIGNMENT = 256
 
 
 class Home(NamedTuple):
-    """The parts of one layer that lie in one stretch. They leave in one write."""
+    """The parts of some layers that lie in one stretch. They leave in one write."""
 
     stretch: torch.Tensor
+    layers: Ints
     parts: Ints
     starts: Ints
 
@@ -44,10 +45,10 @@ class KVCache:
         self.gpu = gpu_of(first)
         self.stretches = _stretches(parts)
         """The bytes that hold the cache, by the address of their storage."""
-        self.homes = [list(self._homes(layer)) for layer in self.layers]
+        self._places = [[(_key(part), self._start(part)) for part in layer] for layer in self.layers]
         self.memory: SharedMemory | DeviceMemory | Segments = self._segments()
         starts = dict(zip(self.stretches, self.memory.offsets.tolist(), strict=True))
-        offsets = [[starts[_key(part)] + self._start(part) for part in layer] for layer in self.layers]
+        offsets = [[starts[key] + start for key, start in layer] for layer in self._places]
         size = first.element_size()
         shape = {"pages": first.shape[0], "page_tokens": first.shape[1], "row_bytes": first.shape[3] * size}
         where = {"strides": [stride * size for stride in first.stride()[:3]], "offsets": offsets}
@@ -96,14 +97,16 @@ class KVCache:
         device = self.layers[0][0].device
         return torch.from_numpy(as_ints(pages, "pages")[numbers]).to(device), torch.from_numpy(slots).to(device)
 
+    def homes(self, layers: range) -> list[Home]:
+        found: dict[int, list[tuple[int, int, int]]] = {}
+        for layer in layers:
+            for part, (key, start) in enumerate(self._places[layer]):
+                found.setdefault(key, []).append((layer, part, start))
+        return [Home(self.stretches[key], *np.array(rows).T) for key, rows in found.items()]
+
     def _start(self, part: torch.Tensor) -> int:
         """Within its stretch."""
         return part.data_ptr() - self.stretches[_key(part)].data_ptr()
-
-    def _homes(self, layer: tuple[torch.Tensor, ...]) -> Iterator[Home]:
-        for key in dict.fromkeys(map(_key, layer)):
-            parts = [number for number, part in enumerate(layer) if _key(part) == key]
-            yield Home(self.stretches[key], np.array(parts), np.array([self._start(layer[part]) for part in parts]))
 
     def _segments(self) -> Segments:
         nbytes = np.array([stretch.nbytes for stretch in self.stretches.values()], np.int64)

@@ -68,9 +68,9 @@ class Target:
         self._whole = split(self.ask.imm, 1)[0]
         self._unit = self._whole.weight // (self._token_layers + 1)
 
-    def share_of(self, tokens: int) -> Share:
-        """For one layer of a chunk. Weights go by tokens, so the decoder need not know how the prompt is chunked."""
-        return self._whole._replace(weight=tokens * self._unit)
+    def share_of(self, token_layers: int) -> Share:
+        """Weights go by tokens times layers, so the decoder need not know how the prompt is cut into writes."""
+        return self._whole._replace(weight=token_layers * self._unit)
 
     @property
     def last_share(self) -> Share:

@@ -37,7 +37,7 @@ class Move:
     """
 
     def __init__(self, cache: KVCache, ours: Side, theirs: Side, heads: range, tokens: range) -> None:
-        self._cache, self._offsets = cache, theirs.geometry.offsets
+        self._cache, self._offsets = cache, np.array(theirs.geometry.offsets)
         self._runs: list[tuple[int, Ints, Ints]] = []
         """Equal pieces that are contiguous on both sides: their size, and their offsets on each."""
         boxes = [np.zeros(0, COPY)]
@@ -52,17 +52,17 @@ class Move:
                 boxes.append(_boxes(src[chosen], dst[chosen], axes))
         self._boxes = np.concatenate(boxes) if len(boxes) > 1 else boxes[0]
 
-    def writes(self, link: Link, layer: int) -> Iterator[Write]:
-        cache, offsets = self._cache, np.array(self._offsets[layer])
-        for stretch, parts, starts in cache.homes[layer]:
+    def writes(self, link: Link, layers: range) -> Iterator[Write]:
+        for home in self._cache.homes(layers):
+            stretch, starts, offsets = home.stretch, home.starts, self._offsets[home.layers, home.parts]
             for nbytes, src, dst in self._runs:
-                pages, places = np.add.outer(starts, src).ravel(), np.add.outer(offsets[parts], dst).ravel()
+                pages, places = np.add.outer(starts, src).ravel(), np.add.outer(offsets, dst).ravel()
                 yield partial(link.write_pages, stretch.numpy().data, nbytes, Pages(pages, 1), Pages(places, 1))
             if count := len(self._boxes):
-                copies = np.tile(self._boxes, len(parts))
+                copies = np.tile(self._boxes, len(starts))
                 copies["src"] += np.repeat(starts + stretch.data_ptr(), count)
-                copies["dst"] += np.repeat(offsets[parts], count)
-                yield link.prepare(copies, owner=stretch, device=cache.gpu, ordered=False).submit
+                copies["dst"] += np.repeat(offsets, count)
+                yield link.prepare(copies, owner=stretch, device=self._cache.gpu, ordered=False).submit
 
 
 class _Axis(NamedTuple):

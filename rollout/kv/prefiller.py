@@ -244,25 +244,27 @@ class Prefiller(Desk):
     # ---- On the watcher's ----
 
     def _on_progress(self, _: int, word: int) -> None:
+        """Layers that it learns of together leave together."""
         layers = len(self.cache.layers)
         while self._steps and (step := self._steps[0]).base + step.layers_sent < word:
+            ready = range(step.layers_sent, min(word - step.base, layers))
             for shipment in step.shipments:
-                self._send_layer(shipment, step.layers_sent)
-            step.layers_sent += 1
+                self._send(shipment, ready)
+            step.layers_sent = ready.stop
             if step.layers_sent == layers:
                 with self._locked():
                     for shipment in self._steps.popleft().shipments:
                         self._count_down(shipment)
 
-    def _send_layer(self, shipment: _Shipment, layer: int) -> None:
+    def _send(self, shipment: _Shipment, layers: range) -> None:
         for target, move in () if shipment.job.error else shipment.moves:
             try:
-                writes = list(move.writes(target.client.pages, layer))  # Without the lock: it may compile a kernel.
+                writes = list(move.writes(target.client.pages, layers))  # Without the lock: it may compile a kernel.
                 with self._locked():
-                    self._post(shipment, target, writes, target.share_of(len(shipment.tokens)))
+                    self._post(shipment, target, writes, target.share_of(len(shipment.tokens) * len(layers)))
             except Exception as error:  # The other jobs' layers must still leave.
                 with self._locked():
-                    self._fail(shipment.job, Refused(f"layer {layer} could not be sent: {error!r}"))
+                    self._fail(shipment.job, Refused(f"layer {layers.start} could not be sent: {error!r}"))
 
     # ---- With the lock ----
 

@@ -47,6 +47,20 @@ def test_each_layer_leaves_before_the_next_is_computed(site):
     job.future.result(PATIENCE_S)
 
 
+@pytest.mark.parametrize("memory", ["shared", "pht"])
+def test_layers_may_be_reported_together(site, memory):
+    prefiller, decoder, tokens = site.prefiller(kv.make_cache(memory)), site.decoder(), kv.prompt(10)
+    request, job = decoder.ask(tokens, version=1), kv.take(prefiller)
+    with prefiller.step([Chunk(job, pages := kv.reserve(prefiller, job))]):
+        for layer in range(kv.LAYERS):
+            kv.compute(prefiller.cache, job, pages, layer)
+        prefiller.layer_done(1)
+        eventually(lambda: all(kv.has_layer(decoder.cache, request.pages, tokens, n) for n in (0, 1)), "two layers")
+        assert not kv.has_layer(decoder.cache, request.pages, tokens, 2)
+    prefiller.finish(job, kv.logits_of(tokens))
+    kv.assert_landed(decoder, request, tokens)
+
+
 def test_no_byte_lands_once_a_cancelled_requests_pages_are_free(site):
     shape = {"pages": 16, "page_tokens": 16, "dim": 256}
     prefiller, decoder = site.prefiller(kv.make_cache(**shape)), site.decoder(kv.make_cache(**shape))
