@@ -167,7 +167,15 @@ class Decoder(Endpoint):
         for session in self._sessions.values():
             load[session.card.name] = max(load.get(session.card.name, 0), len(session.flights))
         # By chance among equals, or every decoder would start with the same one.
-        return min(self._groups.values(), key=lambda c: (c[0].version != version, load[c[0].name], os.urandom(2)))
+        best = sorted(self._groups.values(), key=lambda c: (c[0].version != version, load[c[0].name], os.urandom(2)))
+        return next(filter(self._can_reach, best), best[0])
+
+    def _can_reach(self, cards: Cards) -> bool:
+        """One that cannot be reached is never busy, and would get every request."""
+        try:
+            return all(self._engine.transport_to(cards[rank].mailbox) for rank in self._ranks_at(len(cards)))
+        except TransportError:
+            return False
 
     def _reserve(self, count: int) -> Ints:
         try:

@@ -15,6 +15,7 @@ import torch
 
 from tests import kv
 from tests.faults.players import PATIENCE_S, eventually
+from tests.transports import require
 from weightsync import SyncTimeout, TransportError, WeightSyncError
 from weightsync.channel import store as stores
 from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, OutOfPages, Refused, WrongVersion, wire
@@ -84,6 +85,15 @@ def test_requests_go_to_the_least_busy_prefiller_of_their_version(local):
     decoder = local.decoder()
     assert decoder.prefillers() == {"a": 2, "b": 2, "old": 1}
     assert sorted(decoder.ask([1], version=2).prefiller for _ in range(6)) == list("aaabbb")
+
+
+def test_a_prefiller_that_no_transport_reaches_is_passed_over(local):
+    local.prefiller(name="far", transport=require("tcp"))
+    with pytest.raises(TransportError, match="no transport reaches"):
+        local.decoder().ask([1], version=1)
+    local.prefiller(name="near")
+    decoder = local.decoder()
+    assert [decoder.ask([1], version=1).prefiller for _ in range(3)] == ["near"] * 3
 
 
 def test_without_a_prefiller_asking_ends_in_time(local):
