@@ -59,9 +59,8 @@ class Rank:
         dispatch_s = _last(time.monotonic()) - start_s
 
         outputs, groups = self.gloo.outputs[: len(rows)], counts.tolist()
-        for expert, group, output in zip(
-            self.ours.local_experts, rows.split(groups), outputs.split(groups), strict=True
-        ):
+        parts = (torch.split(each, groups) for each in (rows, outputs))
+        for expert, group, output in zip(self.ours.local_experts, *parts, strict=True):
             torch.mul(group, self._factors[expert].item(), out=output)
 
         start_s = _start_together()
@@ -92,7 +91,7 @@ def _start_together() -> float:
 
 
 def _are_multiples(sums: Tensor, tokens: Tensor, factors: Tensor) -> bool:
-    parts = zip(*(each.split(_CHECK_TOKENS) for each in (sums, tokens, factors)), strict=True)
+    parts = zip(*(torch.split(each, _CHECK_TOKENS) for each in (sums, tokens, factors)), strict=True)
     return all(np.array_equal(_bits(got), _bits((token * factor).bfloat16())) for got, token, factor in parts)
 
 
