@@ -86,6 +86,8 @@ class Streams:
     def close(self) -> None:
         """Afterwards, nothing here reads or writes the memory."""
         with self._lock:
+            for stream in self._arrival.streams.values() if self._arrival else ():
+                stream.landings = []  # Their callbacks make a cycle, which would hold the memory.
             self._arrival = None
         with self._storing:
             self._relay.stop()

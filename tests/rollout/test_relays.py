@@ -1,5 +1,6 @@
 import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -179,6 +180,21 @@ def test_a_piece_is_digested_once_for_all_chains_and_for_nothing_else(channel, m
     assert 2 <= copies([deliver(sender, *receivers)], whole) < 3.1
     assert len(digested) == len(set(digested)) > 1
     assert len({voucher for voucher, _ in digested}) == 1
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_closing_frees_the_spare_buffers_of_a_chain_without_the_garbage_collector(channel, delta):
+    (_, replicas), sender = fleet(channel, 2, mode="copy"), channel.sender(start(), min_replicas=2, delta=delta)
+    spares = [weakref.ref(rank._buffers.memories[0]) for replica in replicas for rank in replica]
+    gc.disable()
+    try:
+        for _ in range(2):
+            deliver(sender, *replicas)
+        for replica in replicas:
+            replica.close()
+        eventually(lambda: not any(spare() for spare in spares))
+    finally:
+        gc.enable()
 
 
 def test_a_relay_keeps_nothing_for_memory_that_it_has_fenced(channel):

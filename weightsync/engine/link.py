@@ -233,6 +233,7 @@ def join(futures: Sequence[Future[None]]) -> Future[None]:
     """Finishes when all have, with the error of the first in the list that failed."""
     joined, lock, left = Future[None](), threading.Lock(), len(futures) + 1
     joined.set_running_or_notify_cancel()
+    held = list(futures)  # Only until the end, since futures keep their callbacks, and so all that those refer to.
 
     def count(_: object) -> None:
         nonlocal left
@@ -240,7 +241,9 @@ def join(futures: Sequence[Future[None]]) -> Future[None]:
             left -= 1
             if left:
                 return
-        if error := next(filter(None, map(Future.exception, futures)), None):
+        error = next(filter(None, map(Future.exception, held)), None)
+        held.clear()
+        if error:
             joined.set_exception(error)
         else:
             joined.set_result(None)
