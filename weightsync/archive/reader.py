@@ -4,9 +4,10 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -36,13 +37,18 @@ REMOTE_WIDTH, DISK_WIDTH = 16, 8
 MAX_JOINED = 8
 
 
-class _Full(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Full:
     """The full version of the chain that was read last."""
 
     files: tuple[File, ...]
     heads: list[FullHead]
     headers: list[bytes]
     contents: Contents
+
+
+# A replica's rank 0 has two readers, one to look and one to load. The second need not decode and plan again.
+_FULLS = WeakValueDictionary[tuple[str, tuple[File, ...]], _Full]()
 
 
 class Reader:
@@ -59,7 +65,7 @@ class Reader:
         self._catalog = Catalog(self._objects, self._cache, self.is_cached)
         self._own = Manifest.of([], 0) if own is None else own
         self._full: _Full | None = None
-        self._planned: tuple[Contents, Manifest, Reading, dict[int, Ints]] | None = None
+        self._planned: tuple[Contents, Manifest, Reading] | None = None
         self._deltas: dict[str, DeltaHead] = {}
 
     def newest(self) -> Record | None:
@@ -163,9 +169,9 @@ class Reader:
         """The plan, and for each file that it reads, the pieces and the layers."""
         full = self._open(visit, record, stop, offline=offline)
         if not self._planned or self._planned[:2] != (full.contents, own):
-            reading = full.contents.plan(own)
-            self._planned = full.contents, own, reading, reading.pieces()
-        _, _, reading, pieces = self._planned
+            self._planned = full.contents, own, full.contents.plan(own)
+        reading = self._planned[2]
+        pieces = reading.pieces
 
         deltas = record.chain[1:][-1 if offline else 0 :]
         keys = {(each.files[file].sha256 + full.files[file].sha256): (each, file) for each in deltas for file in pieces}
@@ -183,11 +189,13 @@ class Reader:
         if last and last.files == first.files:
             return last
         found = self._catalog.heads(visit, [(first, file) for file in first.files], stop, offline=offline)
-        heads = [FullHead.decode(head, file) for head, file in zip(found, first.files, strict=True)]
-        headers = [data[: len(data) - head.digests.nbytes] for data, head in zip(found, heads, strict=True)]
-        contents = last.contents if last and last.headers == headers else Contents(heads)
-        self._full, self._deltas = _Full(first.files, heads, headers, contents), {}
-        return self._full
+        if not (full := _FULLS.get(key := (self._objects.url, first.files))):
+            heads = [FullHead.decode(head, file) for head, file in zip(found, first.files, strict=True)]
+            headers = [data[: len(data) - head.digests.nbytes] for data, head in zip(found, heads, strict=True)]
+            contents = last.contents if last and last.headers == headers else Contents(heads)
+            full = _FULLS[key] = _Full(first.files, heads, headers, contents)
+        self._full, self._deltas = full, {}
+        return full
 
     def _layer(self, full: _Full, manifest: Version, number: int) -> Layer:
         file, head = manifest.files[number], full.heads[number]

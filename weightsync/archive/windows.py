@@ -1,8 +1,10 @@
 """What a rank reads of a version's files: the planner's pieces, cut into windows. Nothing here does I/O."""
 
 import math
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby, islice
 
 import numpy as np
@@ -64,6 +66,7 @@ class Reading:
     def all_windows(self) -> list[Window]:
         return [*self.windows, *(window for stage in self.stages for window in stage.windows)]
 
+    @cached_property
     def pieces(self) -> dict[int, Ints]:
         """By file."""
         found: dict[int, list[Ints]] = {}
@@ -90,9 +93,17 @@ class Contents:
             for _ in box.names
         ]
         self._first_pieces = np.array(firsts, np.int64)
+        self._lock = threading.Lock()
+        self._last: tuple[Manifest, Reading] | None = None
 
     def plan(self, own: Manifest) -> Reading:
-        """Raises `PlanError` with every fault."""
+        """Raises `PlanError` with every fault. Any thread may call."""
+        with self._lock:
+            if not self._last or self._last[0] != own:
+                self._last = own, self._plan(own)
+            return self._last[1]
+
+    def _plan(self, own: Manifest) -> Reading:
         stock = self._planner.stock([own]).sources
         [(_, held, boxes)] = proven_pieces(stock, [own])
         if stock is self._sources:

@@ -147,6 +147,17 @@ def test_a_large_version_is_read_from_the_disk_in_joined_windows(tmp_path, monke
     rank.assert_holds(history[1])
 
 
+def test_like_readers_of_a_process_share_one_plan(tmp_path, monkeypatch):
+    plans, plan = [], windows.Contents._plan
+    monkeypatch.setattr(windows.Contents, "_plan", lambda *call: plans.append(call) or plan(*call))
+    history = store(tmp_path) | store(tmp_path, seed=1, first=2)
+    ranks = [Rank(tmp_path), Rank(tmp_path), Rank(tmp_path, rows(1, 2))]
+    for version, rank in itertools.product(history, ranks):
+        rank.load(version)
+        rank.assert_holds(history[version])
+    assert len(plans) == 2
+
+
 def test_a_prefetch_leaves_nothing_to_download(archive_url):
     history, rank = store(archive_url, 3), Rank(archive_url)
     rank.reader.prefetch(rank.reader.newest())

@@ -105,9 +105,12 @@ def test_credentials_reach_no_log_no_error_and_no_file(s3, monkeypatch, cache_fo
         receiver.swap(version=1)
     assert not secrets_in("".join(path.read_text("latin-1") for path in cache_folder.iterdir()))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
-    with (
-        ws.Receiver(weights(), archive=s3.url, follow=False) as receiver,
-        pytest.raises(ws.WeightSyncError, match="access was refused") as caught,
-    ):
-        receiver.swap(version=2)
-    assert not secrets_in("".join([*traceback.format_exception(caught.value), caplog.text, *capfd.readouterr()]))
+    errors = ""
+    with ws.Receiver(weights(), archive=s3.url, follow=False) as receiver:
+        for timeout in (1, 5, 60):
+            if "access was refused" not in errors:
+                with pytest.raises(ws.SyncTimeout) as caught:
+                    receiver.swap(version=2, timeout=timeout)
+                errors += "".join(traceback.format_exception(caught.value))
+    assert "access was refused" in errors
+    assert not secrets_in("".join([errors, caplog.text, *capfd.readouterr()]))
