@@ -247,16 +247,16 @@ def test_a_replica_starts_from_the_disk_while_the_store_is_dead(s3):
 
 @pytest.mark.slow
 def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_that_is_back(s3, monkeypatch):
-    uploader, served, get, kills = Uploader(s3.url).store(1), blank(), Supply.get, []
+    uploader, served, feed, kills = Uploader(s3.url).store(1), blank(), Supply.feed, []
 
-    def kill_and_get(self, *rest):
+    def kill_and_feed(self, *rest):
         if not kills:
             kills.append(s3.kill())
-        return get(self, *rest)
+        return feed(self, *rest)
 
     with ws.Receiver(served, archive=s3.url) as receiver:
         receiver.swap(1)
-        monkeypatch.setattr(Supply, "get", kill_and_get)
+        monkeypatch.setattr(Supply, "feed", kill_and_feed)
         uploader.store(2)
         eventually(lambda: kills)
         with pytest.raises(ws.SyncTimeout, match="storage"):
