@@ -56,7 +56,7 @@ class Trainer(Process):
         self._server.enter()
         return self._server.environment
 
-    def open(self, channel: str, store: str | None, **options: Any) -> None:
+    def open(self, /, channel: str, store: str | None, **options: Any) -> None:
         own, self._channel = shards_of(self._workload, self._weights, "trainer", self._rank), channel
         self._sender = ws.Sender(
             own, channel, rank=self._rank, world_size=self._workload.ranks, store=store, delta=False, **options
@@ -114,7 +114,7 @@ class Rollout(Process):
         self.close()
         self._weights = self._workload.allocate("rollout", self._rank)
 
-    def open(self, channel: str, store: str | None, cache: Path | None = None, **options: Any) -> Span:
+    def open(self, /, channel: str, store: str | None, cache: Path | None = None, **options: Any) -> Span:
         """Each rank has a cache of its own, as if on a host of its own."""
         if cache:
             os.environ.update(WEIGHTSYNC_CACHE=str(cache / str(self._rank)), WEIGHTSYNC_CACHE_GIB="1000000")
