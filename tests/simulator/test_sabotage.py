@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.simulator.chaos import simulate
+from tests.simulator.loads import Loan
 from tests.simulator.memory import Memory
 from tests.simulator.referee import Violation
 from tests.simulator.scans import Scan
@@ -73,9 +74,18 @@ SABOTAGES = {
     "writing only once": (TrainerRank, "_can_start", start_a_write_as_often_as_it_is_heard, WRONG | {"base", "source"}),
     "one source for each replica": (TrainerRank, "_can_start", write_to_those_behind_a_relay_too, WRONG | {"source"}),
     "a relay's wait for a piece": (Memory, "expect", forward_a_piece_before_it_has_landed, WRONG),
+    "a lender's last check": (Loan, "_is_sound", lambda self: True, WRONG),
 }
-# These only save time: few seeds find them.
-FIRST_SEEDS = {"new memory behind the fence": 74, "the epoch check": 37, "the attempt in a status": 315}
+# Few seeds find these. Without the epoch check, an earlier one breaks the numbering instead.
+FIRST_SEEDS = {
+    "new memory behind the fence": 115,
+    "the epoch check": 111,
+    "aborting writes": 119,
+    "the digest": 13,
+    "the baseline's version": 30,
+    "the attempt in a status": 315,
+    "a lender's last check": 72,
+}
 
 
 @pytest.mark.parametrize("safeguard", SABOTAGES)

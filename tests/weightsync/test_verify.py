@@ -12,7 +12,6 @@ from tests.channels import (
     BRIEF_S,
     MODES,
     PATIENCE_S,
-    assert_blank,
     assert_serves,
     blank,
     deliver,
@@ -118,8 +117,8 @@ def test_a_flipped_bit_is_named_and_never_served(channel, transport, mode, monke
     report = sender.sync()
     assert report.delivered == ("b",)
     assert "rollout rank 1: version 1 failed verification: proj[3:6, 0:9] is not as on" in report.failed["a"]
-    assert (replica.swap(), other.swap()) == (0, 1)
-    assert_blank(served)
+    assert (replica.swap(1), other.swap()) == (1, 1)  # It has loaded the version from "b".
+    assert_serves(served, 1)
 
     train(source, 2)
     assert deliver(sender, replica, other).delivered == ("a", "b")

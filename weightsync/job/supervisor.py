@@ -90,7 +90,7 @@ class Supervisor:
             raise
 
     def dismiss_undelivered(self, report: SyncReport) -> None:
-        """A replica that missed a version would wait for it for ever, so it is replaced even if it lives."""
+        """A replica that missed a version may have no peer to load it from, so it is replaced even if it lives."""
         for name in sorted(self.rollouts.keys() - report.delivered):
             why = report.failed.get(name, "it is not on the channel").partition("\n")[0]
             reason = f"missed version {report.version} ({why})"
