@@ -236,11 +236,14 @@ def test_a_replica_that_missed_a_sync_catches_up_without_another(channel):
     assert_serves(served, 3)
 
 
+@pytest.mark.parametrize("can_torch_see", [True, False])
 @pytest.mark.parametrize("mode", MODES)
-def test_weights_that_their_user_has_changed_are_not_lent(channel, mode):
+def test_weights_that_their_user_has_changed_are_not_lent(channel, mode, can_torch_see):
     theirs, served = blank(), blank()
-    deliver(channel.sender(trained(1)), channel.receiver(theirs, mode=mode))
-    theirs["bias"].add_(1)
+    old = channel.receiver(theirs, mode=mode)
+    old.lends_weights = can_torch_see
+    deliver(channel.sender(trained(1)), old)
+    (theirs["bias"] if can_torch_see else theirs["bias"].data).add_(1)
     new = channel.receiver(served)
     if mode == "copy":  # Its spare still has the version.
         assert new.swap(1) == 1

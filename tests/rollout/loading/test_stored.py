@@ -235,14 +235,16 @@ def test_a_wait_without_a_timeout_ends_when_no_tier_has_the_version(tmp_path):
             receiver.swap(2)
 
 
-def test_a_replica_starts_from_the_disk_while_the_store_is_dead(s3):
+def test_a_replica_starts_from_the_disk_or_a_peer_while_the_store_is_dead(channel, s3, tmp_path, monkeypatch):
     Uploader(s3.url).store(1)
     with ws.Receiver(blank(), archive=s3.url) as receiver:
         receiver.swap(1)
     s3.kill()
-    with ws.Receiver(served := blank(), archive=s3.url) as receiver:
-        assert receiver.swap(1) == 1
-    assert_serves(served, 1)
+    for name, tier in {"neighbour": "disk", "stranger": "peers"}.items():
+        assert channel.receiver(served := blank(), replica=name, archive=s3.url).swap(1) == 1
+        assert_serves(served, 1)
+        assert loads(channel, name) == [(1, tier)]
+        monkeypatch.setenv("WEIGHTSYNC_CACHE", str(tmp_path / "another host"))
 
 
 @pytest.mark.slow
