@@ -29,6 +29,7 @@ from tests.channels import (
     trained,
 )
 from tests.channels import channel as channel
+from tests.rollout.loading.rig import Uploader
 from weightsync import plan
 from weightsync.engine import Engine, Link
 from weightsync.layout import Layout
@@ -78,6 +79,22 @@ def assert_nothing_left(baseline, collect=bool):
 def test_close_leaves_no_thread_or_descriptor(channel, transport, baseline, mode):
     for ranks in exchange(channel, mode):
         ranks.close()
+    assert_nothing_left(baseline)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_loads_leave_no_thread_or_descriptor(transport, mode, tmp_path):
+    def load_from_each_tier(archive):
+        with Channel(transport=transport) as channel:
+            first = channel.receiver(blank(), archive=archive, mode=mode, follow=False)
+            assert [first.swap(version=version) for version in (1, 2, 1)] == [1, 2, 1]
+            assert channel.replica("late", split(blank(), 2), mode=mode).swap(1) == 1
+
+    archives = [Uploader(tmp_path / name).store(1, 2).url for name in "ab"]
+    load_from_each_tier(archives[0])
+    gc.collect()
+    baseline = resources()
+    load_from_each_tier(archives[1])
     assert_nothing_left(baseline)
 
 
