@@ -241,7 +241,8 @@ def test_a_replica_starts_from_the_disk_or_a_peer_while_the_store_is_dead(channe
         receiver.swap(1)
     s3.kill()
     for name, tier in {"neighbour": "disk", "stranger": "peers"}.items():
-        assert channel.receiver(served := blank(), replica=name, archive=s3.url).swap(1) == 1
+        served = blank()
+        assert channel.receiver(served, replica=name, archive=s3.url).swap(1) == 1
         assert_serves(served, 1)
         assert loads(channel, name) == [(1, tier)]
         monkeypatch.setenv("WEIGHTSYNC_CACHE", str(tmp_path / "another host"))
