@@ -110,8 +110,9 @@ AVX2 static inline void add_and_stream(uint64_t *sums, const char *data, int64_t
             __m256i words = _mm256_loadu_si256((const __m256i *)data + half);
             if (dst) _mm256_stream_si256(dst++, words);
             __m256i keyed = words ^ _mm256_loadu_si256((const __m256i *)secret + half);
-            halves[half] += _mm256_shuffle_epi32(words, _MM_SHUFFLE(1, 0, 3, 2)) +
-                            _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
+            __m256i swapped = _mm256_shuffle_epi32(words, _MM_SHUFFLE(1, 0, 3, 2));
+            __m256i product = _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32));
+            halves[half] = _mm256_add_epi64(halves[half], _mm256_add_epi64(swapped, product));
         }
     }
     memcpy(sums, halves, sizeof halves);
