@@ -1,7 +1,7 @@
 """A node: the machines of one process, their mail, and who has been heard from."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -46,7 +46,7 @@ class Node:
         self.now = now
         self.machines: list[Machine] = []
         self.contacts: dict[int, _Contact] = {}
-        self._send = send
+        self._key, self._send = me.key, send
         self._sequence = itertools.count(1)
 
     @property
@@ -76,10 +76,12 @@ class Node:
         return 0.0 if key == self.me.key else self.now - self._contact(key).heard_at
 
     def is_silent(self, key: int, timeout_s: float | None = None) -> bool:
-        lost_at = self._contact(key).lost_at
-        if lost_at is not None and self.now - lost_at >= GRACE_S:
+        if key == self._key:
+            return False
+        contact = self.contacts.get(key) or self._contact(key)
+        if contact.lost_at is not None and self.now - contact.lost_at >= GRACE_S:
             return True
-        return self.silence_s(key) >= (timeout_s or self.timeout_s)
+        return self.now - contact.heard_at >= (timeout_s or self.timeout_s)
 
     def describe_silence(self, key: int) -> str:
         if self._contact(key).lost_at is not None:
@@ -88,24 +90,23 @@ class Node:
 
     def step(self) -> None:
         """Runs the machines until they have nothing new to tell each other, and sends what is new or due."""
-        me, machines = self.me.key, self.machines
+        me, machines, count = self._key, self.machines, len(self.machines)
         own = self._contact(me).said
-        remote: list[list[Letter]] = [[] for _ in machines]
-        turn, due = 0, len(machines)
+        remote: dict[int, list[Letter]] = {}
+        turn, due = 0, count
         while turn < due:
-            letters = remote[turn % len(machines)] = []
-            for letter in machines[turn % len(machines)].advance():
+            letters = remote[turn % count] = []
+            for letter in machines[turn % count].advance():
                 peer, message = letter
                 if peer.key != me:
                     letters.append(letter)
                 elif own.get(topic := _topic(message)) != message:
-                    own[topic], due = message, turn + len(machines)  # Each of the others runs once more.
+                    own[topic], due = message, turn + count  # Each of the others runs once more.
                     self._deliver(me, message)
             turn += 1
-        for letters in remote:
-            self._post(letters)
+        self._post(itertools.chain(*remote.values()))
 
-    def _post(self, letters: Sequence[Letter]) -> None:
+    def _post(self, letters: Iterable[Letter]) -> None:
         for peer, message in letters:
             contact, topic = self._contact(peer.key), _topic(message)
             if self.now >= contact.beat_at:
