@@ -22,9 +22,9 @@ No point relies on the order in which writes land. A call whose arguments are re
 again. Any other failure ends the exchange, since the ranks may be out of step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -90,6 +90,7 @@ class ExpertExchange:
         self._buffers = allocate(settings, device)
         self._routes = Routes(rank, world_size, num_experts, top_k, max_tokens, settings.private_tokens)
         self._chosen = np.zeros((max_tokens, top_k), np.int64)
+        self._ascending = np.arange(max_tokens * max(top_k, world_size))  # Any row of an area that peers write.
         self._halves = self._tokens = 0
         self._own: Sequence[Tensor] = ()
         self._forwarding: Future[None] | None = None
@@ -102,6 +103,7 @@ class ExpertExchange:
             stack.callback(self._forwarder.shutdown, wait=False)
             self._peers = Peers(rank, transport, opened.local_host(), self._buffers.gpu, timeout)
             stack.callback(self._peers.close)
+            self._telling_peers = _TellingPeers(self._peers)
             engine, meeting = self._peers.engine, Meeting(opened, name, rank)
             engine.pin(self._routes.notes.data)
             for_notes, for_rows = (engine.register(memory).descriptor for memory in (notes, self._buffers.memory))
@@ -118,7 +120,8 @@ class ExpertExchange:
     def dispatch(self, tokens: Tensor, experts: Tensor, scales: Tensor | None = None) -> Dispatched:
         """Both halves."""
         self._plan(tokens, experts, scales)
-        with self._half():
+        with self._telling_peers:
+            self._halves += 1
             self._send_first()
         return self.dispatch_recv()
 
@@ -132,14 +135,16 @@ class ExpertExchange:
     def dispatch_send(self, tokens: Tensor, experts: Tensor, scales: Tensor | None = None) -> None:
         """Waits for no peer. Leave `tokens` and `scales` unchanged until `dispatch_recv` has returned."""
         self._plan(tokens, experts, scales)
-        with self._half():
+        with self._telling_peers:
+            self._halves += 1
             self._send_first()
             if any(self._routes.num_sent[peer] > self._settings.private_tokens for peer in self._peers.ranks):
                 self._forwarding = self._forwarder.submit(self._forward, self._buffers.mark())
 
     def dispatch_recv(self) -> Dispatched:
         self._require("dispatch_recv")
-        with self._half():
+        with self._telling_peers:
+            self._halves += 1
             routes, peers, deadline = self._routes, self._peers, self._peers.deadline()
             if self._forwarding:
                 self._forwarding.result()  # It has a deadline of its own.
@@ -163,7 +168,8 @@ class ExpertExchange:
         routes, buffers = self._routes, self._buffers
         self._check("outputs", outputs, (routes.num_rows[self.rank], self._settings.hidden_size), [torch.bfloat16])
         self._own = [outputs := _as_source(outputs, [buffers.sums])]
-        with self._half():
+        with self._telling_peers:
+            self._halves += 1
             buffers.finish_reading()
             for peer in self._peers.ranks:
                 rows = routes.places[routes.starts[peer] : routes.starts[peer + 1]]
@@ -173,9 +179,10 @@ class ExpertExchange:
         """Each token's outputs, summed by the router's weights. The next `combine_recv` overwrites the result."""
         self._require("combine_recv")
         self._check_weights(weights)
-        with self._half():
+        with self._telling_peers:
+            self._halves += 1
             peers, deadline = self._peers, self._peers.deadline()
-            self._buffers.weights[: self._tokens].copy_(weights.detach())
+            self._buffers.weights[: self._tokens].copy_(weights.detach() if weights.requires_grad else weights)
             peers.receive(Signal.OUTPUTS, dict.fromkeys(peers.ranks, 1), deadline)
             peers.finish_writes(deadline)
             self._buffers.sum(self._own[0], self._routes.returns[: self._tokens])
@@ -203,27 +210,10 @@ class ExpertExchange:
         if half != (due := _HALVES[self._halves % len(_HALVES)]):
             raise RuntimeError(f"{due} is due, not {half}: each round is {', '.join(_HALVES)}")
 
-    @contextmanager
-    def _half(self) -> Iterator[None]:
-        with self._telling_peers():
-            yield
-            self._halves += 1
-
-    @contextmanager
-    def _telling_peers(self) -> Iterator[None]:
-        try:
-            try:
-                yield
-            except BadNote as error:
-                raise TransportError(f"{error}; do all ranks run the same version of weightsync?") from None
-        except BaseException as error:
-            self._peers.leave(_reason(error))
-            raise
-
     def _plan(self, tokens: Tensor, experts: Tensor, scales: Tensor | None) -> None:
         self._require("dispatch_send")
         settings = self._settings
-        self._tokens = count = len(tokens) if isinstance(tokens, Tensor) and tokens.ndim else 0
+        self._tokens = count = tokens.shape[0] if isinstance(tokens, Tensor) and tokens.ndim else 0
         if count > settings.max_tokens:
             raise ValueError(
                 f"{count:,} tokens are more than max_tokens={settings.max_tokens}; "
@@ -252,7 +242,7 @@ class ExpertExchange:
 
     def _forward(self, wait_for_tokens: Callable[[], None]) -> None:
         """On the forwarder's thread, so that the rest leaves while the caller computes."""
-        with self._telling_peers():
+        with self._telling_peers:
             wait_for_tokens()
             self._send_rest(self._peers.deadline())
 
@@ -278,7 +268,7 @@ class ExpertExchange:
         """The engine gathers these rows into one run at the peer, from row `first` of the area at `offset` on."""
         link, imm, size = self._peers.rows[peer], signal.of(self.rank), row_bytes(source)
         if len(rows):
-            places = Pages(np.arange(first, first + len(rows)), size, offset)
+            places = Pages(self._ascending[first : first + len(rows)], size, offset)
             self._peers.track(peer, link.write_pages(source, size, Pages(rows, size), places, imm=imm))
         else:
             self._peers.track(peer, link.write(b"", imm=imm))
@@ -300,9 +290,26 @@ class ExpertExchange:
             raise ValueError(f"{name} must be on {self._buffers.device}, like the exchange, not on {tensor.device}")
 
 
+class _TellingPeers(NamedTuple):
+    """A block whose failure ends the exchange. With cold caches, `contextmanager` costs a round more than this."""
+
+    peers: Peers
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, BadNote):
+            error = TransportError(f"{error}; do all ranks run the same version of weightsync?")
+            self.peers.leave(_reason(error))
+            raise error from None
+        if error is not None:
+            self.peers.leave(_reason(error))
+
+
 def _as_source(tensor: Tensor, targets: Sequence[Tensor]) -> Tensor:
     """Contiguous memory of its own, apart from the buffers that are written while it is read."""
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     start, nbytes = tensor.data_ptr(), tensor.nbytes
     if nbytes and not start:
         raise ValueError("a tensor has no memory of its own: it was freed, or it wraps others, as a DTensor does")

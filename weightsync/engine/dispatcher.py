@@ -41,6 +41,8 @@ class _Future(Future[None]):
         return super().result(timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self.done():  # Without making the lock.
+            return self._exception
         self._hurry()
         return super().exception(timeout)
 

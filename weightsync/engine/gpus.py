@@ -72,8 +72,7 @@ class Device(Protocol):
 
 def holding(memory: object) -> Device | None:
     """The GPU of a tensor or a storage. None for anything else."""
-    device = getattr(memory, "device", None)
-    return named(device) if getattr(device, "type", None) == "cuda" and device is not None else None
+    return named(memory.device) if getattr(memory, "is_cuda", False) else None  # type: ignore[attr-defined]
 
 
 def named(device: DeviceLike) -> Device:

@@ -168,7 +168,7 @@ def span_of(source: "Source | SharedMemory") -> Span:
             f"a tensor must be contiguous, and on the CPU or a CUDA GPU, but this has strides {tensor.stride()} on "
             f"{tensor.device}; `Link.prepare` takes strided sources"
         )
-    end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
-    if tensor.nbytes and (not tensor.data_ptr() or end > tensor.untyped_storage().nbytes()):
+    pointer, nbytes, storage = tensor.data_ptr(), tensor.nbytes, tensor.untyped_storage()
+    if nbytes and (not pointer or tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes()):
         raise ValueError("the tensor has no memory of its own: it was freed, or it wraps others, as a DTensor does")
-    return Span(tensor.data_ptr(), tensor.nbytes, device, tensor.untyped_storage())
+    return Span(pointer, nbytes, device, storage)
