@@ -193,4 +193,5 @@ def _is_whole(job: Job) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    return str(error)[: wire.MAX_REASON_LENGTH]
+    """JSON has no form for the surrogates that stand for a file name's odd bytes."""
+    return str(error)[: wire.MAX_REASON_LENGTH].encode(errors="replace").decode()

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -107,11 +108,14 @@ class Prefiller(Desk):
                     self._fail(job, self._wrong_version(job))
         self._roster.hurry()
 
-    def take(self, id: str | None = None, *, timeout: float = 0.0) -> Job | None:
-        """The oldest request that waits, or None after `timeout`.
+    def take(self, id: str | None = None, *, timeout: float | None = None) -> Job | None:
+        """The oldest request that waits, or None after `timeout`. By default that is at once.
 
         With TP, one rank takes the oldest, and tells the others its `id`. They get that job even if it has ended here.
+        It may reach them later than the first, so by default they wait for `timeout_s`.
         """
+        if timeout is None:
+            timeout = 0.0 if id is None else self.timeout_s
 
         def find() -> Job | None:
             return next(iter(self._queue.values()), None) if id is None else self._queue.get(id, self._missed.get(id))
@@ -180,10 +184,20 @@ class Prefiller(Desk):
             self._fail(job, Refused(reason))
 
     def close(self) -> None:
-        """Fails the unfinished requests. Wait for the jobs' futures first if they are to arrive."""
-        super().close()
-        self._progress.close()
-        self._watcher.close()
+        """Gives the jobs that have had their `finish` up to `timeout_s` to leave, and fails the others."""
+        with self._locked():
+            leaving = [job.future for job in self._jobs.values() if job._is_finished]
+        try:
+            wait(leaving, self.timeout_s)
+        finally:
+            super().close()
+            self._progress.close()
+            self._watcher.close()
+            with self._locked():
+                for step in self._steps:  # The watcher will not hear of its end.
+                    unsent, step.shipments = step.shipments, []
+                    for shipment in unsent:
+                        self._count_down(shipment)
 
     # ---- On the engine's thread ----
 

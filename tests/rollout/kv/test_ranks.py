@@ -1,6 +1,8 @@
 """Different TP sizes on the two sides."""
 
 import itertools
+import threading
+from functools import partial
 
 import pytest
 
@@ -50,6 +52,17 @@ def test_a_request_waits_for_every_prefiller_rank(local):
         request.wait(0.05)
     kv.prefill(second, [kv.take(second, job.id)])
     kv.assert_landed(decoder, request, tokens)
+
+
+def test_a_rank_that_is_told_of_a_job_before_it_has_come_waits_for_it(local):
+    (first, second), decoders = groups(local, 2, 2)
+    asks = [partial(decoder.ask, kv.prompt(9), version=1, prefiller="p", id="r") for decoder in decoders]
+    asks[0]()
+    job = kv.take(first)
+    (late := threading.Timer(0.1, asks[1])).start()
+    followed = second.take(job.id)
+    late.join()
+    assert followed.tokens.tolist() == job.tokens.tolist()
 
 
 def test_one_decoder_rank_cancels_for_all(local):

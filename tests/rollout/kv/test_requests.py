@@ -79,6 +79,26 @@ def test_a_decoder_that_closes_cancels_its_requests(site):
         decoder.ask([1], version=1)
 
 
+def test_a_prefiller_that_closes_delivers_what_it_has_finished(site):
+    prefiller, decoder, tokens = site.prefiller(), site.decoder(), kv.prompt(9)
+    request, send = decoder.ask(tokens, version=1), prefiller._send
+    with mock.patch.object(prefiller, "_send", lambda *what: (time.sleep(0.05), send(*what))):  # A late watcher.
+        kv.serve(prefiller)
+        prefiller.close()
+    kv.assert_landed(decoder, request, tokens)
+
+
+def test_a_prefiller_that_is_closed_during_a_step_keeps_no_page(local):
+    prefiller, request = local.prefiller(), local.decoder().ask(kv.prompt(9), version=1)
+    pages = kv.reserve(prefiller, job := kv.take(prefiller))
+    with prefiller.step([Chunk(job, pages)]):
+        prefiller.layer_done(0)
+        prefiller.close()
+    prefiller.cache.pool.free(pages)
+    assert_fails(request, TransportError, "prefiller")
+    kv.assert_all_free(prefiller)
+
+
 def test_requests_go_to_the_least_busy_prefiller_of_their_version(local):
     for name, version in ("a", 2), ("b", 2), ("old", 1):
         local.prefiller(name=name, version=version)
@@ -168,7 +188,7 @@ def test_the_prefillers_troubles_reach_the_decoder(local):
     prefiller, decoder = local.prefiller(max_requests=2), local.decoder()
     refused, broken, surplus = (decoder.ask([1, 2], version=1) for _ in range(3))
     assert_fails(surplus, Busy, "2 unfinished requests")
-    prefiller.refuse(kv.take(prefiller), "not today")
+    prefiller.refuse(kv.take(prefiller), "not today, for lack of \udc80.bin")
     assert_fails(refused, Refused, "not today")
     pages = kv.reserve(prefiller, job := kv.take(prefiller))
     with pytest.raises(ZeroDivisionError), prefiller.step([Chunk(job, pages)]):
