@@ -32,6 +32,8 @@ def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens
     if chunk_tokens <= 0:
         raise ValueError(f"chunk_tokens must be positive, not {chunk_tokens}")
     cache, tokens = prefiller.cache, job.tokens.to(model.device)
+    if _rope_follows_length(model):
+        chunk_tokens = len(tokens)
     past = _WriteThrough(cache, prefiller.layer_done)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     try:
@@ -49,16 +51,25 @@ def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens
             if job.error:
                 return
         prefiller.finish(job, output.logits[0, -1])
+    except BaseException as error:  # Otherwise the decoder would wait until its deadline.
+        prefiller.refuse(job, f"its prefill raised {error!r}")
+        raise
     finally:
         cache.pool.free(pages)
 
 
 def past_of(cache: KVCache, pages: ArrayLike, tokens: int) -> DynamicCache:
-    """A copy of a sequence's first tokens, for the model to go on from."""
+    """A copy of a sequence's first tokens. Give it to `generate` with those and at least one more."""
     past, index = DynamicCache(), cache.locate(pages, 0, tokens)
     for number, (keys, values) in enumerate(cache.layers):
         past.update(keys[index].transpose(0, 1)[None], values[index].transpose(0, 1)[None], number)
     return past
+
+
+def _rope_follows_length(model: PreTrainedModel) -> bool:
+    """transformers picks such frequencies by a pass's last position, so a chunk's keys would not be the prompt's."""
+    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())  # One, or one for each kind of layer.
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
 class _WriteThrough(DynamicCache):

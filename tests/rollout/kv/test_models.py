@@ -90,6 +90,34 @@ def test_smollm2_gives_the_same_tokens_in_two_processes(workers, tmp_path):
     assert tokenizer.decode(answers[0]).startswith("The capital of France is Paris")
 
 
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_rope_that_depends_on_the_length_gives_the_keys_of_the_whole_prompt(local, rope):
+    options = {"max_position_embeddings": 32, "rope_parameters": {"rope_theta": 1e4, "factor": 4.0, **rope}}
+    model, tokens = tiny(initializer_range=0.5, **options), kv.prompt(45)
+    prefiller, decoder = local.prefiller(hf.cache_for(model, pages=3)), local.decoder(hf.cache_for(model, pages=3))
+    request = decoder.ask(tokens, version=1)
+    hf.prefill(model, prefiller, kv.take(prefiller), chunk_tokens=20)
+    with torch.no_grad():
+        alone = model(torch.from_numpy(tokens)[None]).logits[0, -1]
+    torch.testing.assert_close(request.wait(PATIENCE_S).logits, alone, atol=1e-4, rtol=1e-4)
+
+
+def test_a_vocab_size_that_is_not_the_models_fails_the_request_at_once(local):
+    cache = hf.cache_for(model := tiny(vocab_size=kv.VOCAB + 24), pages=1)
+    prefiller, request = local.prefiller(cache), local.decoder(hf.cache_for(model, pages=1)).ask([1], version=1)
+    with pytest.raises(ValueError, match="logits must have the shape"):
+        hf.prefill(model, prefiller, kv.take(prefiller))
+    assert isinstance(request.future.exception(PATIENCE_S), Refused)
+    kv.assert_all_free(prefiller)
+
+
 def test_a_model_with_a_layer_that_caches_nothing_sends_no_stale_pages(local):
     cache = hf.cache_for(model := tiny(), pages=1)
     prefiller, request = local.prefiller(cache), local.decoder(hf.cache_for(model, pages=1)).ask([1], version=1)
