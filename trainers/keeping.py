@@ -1,6 +1,6 @@
 """Baselines as the snapshot of `sync_async`: whether they can hold all that a round will send, and filling them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -62,10 +62,12 @@ class Keeper:
         with station.lock:
             replicas = dict(self._routes.replicas)
         try:
-            count, newcomers = station.store_worker.submit(partial(self._roster, replicas)).result(ROSTER_PATIENCE_S)
-            if count < self._min_replicas:
+            roster = station.store_worker.submit(station.directory.roster).result(ROSTER_PATIENCE_S)
+            listed = {entry.lead.key for entry in roster.followers.values()}.difference(self.unplannable)
+            # A newcomer may be like the others, but only rank 0 may read the list of its ranks, and has yet to tell.
+            if len(listed) < self._min_replicas or not listed <= replicas.keys():
                 return None
-            return self._routes.planner.submit(partial(self._cut, replicas.values(), newcomers, placement)).result()
+            return self._routes.planner.submit(partial(self._cut, replicas.values(), placement)).result()
         except (WeightSyncError, TimeoutError):
             return None
 
@@ -81,21 +83,11 @@ class Keeper:
     def _keeps(self, group: Group, transports: Iterable[str]) -> bool:
         return all(self._scans.keeps_baseline(group, each) for each in transports)
 
-    def _roster(self, known: Collection[int]) -> tuple[int, list[Group]]:
-        """On the store's thread: how many replicas there are, and those that this rank has not been told of."""
-        directory = self._station.directory
-        keys = {entry.lead.key for entry in directory.roster().followers.values()}.difference(self.unplannable)
-        return len(keys), [directory.group(key) for key in keys if key not in known]
-
-    def _cut(self, replicas: Collection[Replica], newcomers: Sequence[Group], placement: Placement) -> Keep | None:
-        """On the planner's thread. A newcomer will find the cuts of its layout scanned."""
+    def _cut(self, replicas: Collection[Replica], placement: Placement) -> Keep | None:
+        """On the planner's thread. A replica that joins later will find the cuts of its layout scanned."""
         transport_to, keep = self._station.engine.transport_to, Keep()
-        groups = [each.charge.result().group for each in replicas]
-        if not {each.layout for each in newcomers} <= {each.layout for each in groups}:
-            return None
-        if not all(self._keeps(group, map(transport_to, group.mailboxes)) for group in newcomers):
-            return None
-        for replica, group in zip(replicas, groups, strict=True):
+        for replica in replicas:
+            group = replica.charge.result().group
             keep.supplies.add(supply := self._routes.supply(replica, placement))
             transports = {rank: transport_to(group.members[rank].mailbox) for rank in replica.routes}
             if supply.trades or not self._keeps(group, transports.values()):

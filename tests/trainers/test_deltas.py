@@ -227,6 +227,8 @@ def test_the_baseline_is_the_snapshot_of_sync_async(channel, monkeypatch):
     for version in range(1, 8):
         if version in joining:
             receivers.append(channel.receiver(joining[version]))
+        if version == 4:
+            eventually(lambda: len(sender._routes.replicas) == 2)
         nudge(whole, version)
         load(source, whole)
         future = sender.sync_async()

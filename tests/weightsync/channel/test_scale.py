@@ -6,12 +6,12 @@ import pytest
 import torch.distributed as dist
 
 import weightsync as ws
-from tests.channels import Channel, assert_serves, blank, deliver, eventually, split, train, trained
+from tests.channels import PATIENCE_S, Channel, assert_serves, blank, deliver, eventually, split, train, trained
 from tests.channels import channel as channel
 from weightsync import plan
 from weightsync.channel import store as stores
 from weightsync.channel.directory import live_manifests
-from weightsync.trainers import briefing
+from weightsync.trainers import briefing, keeping
 
 SHAPES = {f"layers.{layer}.weight": (24, 24) for layer in range(12)}
 
@@ -39,13 +39,27 @@ class Meter:
         return counted
 
 
+def join_just_before_sync_async(channel, trainers, source, weights):
+    trainers[0]._station.keep_up(lambda: None)  # Or its rank 0 might hear of the replica first.
+    replica = channel.replica("late", weights, mode="copy")
+    train(source, 2)
+    futures = [each.sync_async() for each in trainers]
+    train(source, 3)
+    assert {each.result().version for each in futures} == {replica.swap()} == {2}
+    assert_serves(weights, 2)
+
+
 def test_traffic_through_the_store_grows_only_as_the_ranks_do(monkeypatch):
+    monkeypatch.setattr(keeping, "ROSTER_PATIENCE_S", PATIENCE_S)
+
     def traffic(ranks):
         with monkeypatch.context() as patch, Channel(transport="shm") as channel:
             meter, served = Meter(patch), [split(blank(SHAPES), ranks, 1) for _ in range(2)]
             replicas = [channel.replica(name, each, mode="copy") for name, each in zip("ab", served, strict=True)]
-            deliver(channel.trainers(split(trained(1, SHAPES), ranks), min_replicas=2), *replicas)
+            source = split(trained(1, SHAPES), ranks)
+            deliver(trainers := channel.trainers(source, min_replicas=2, delta=True), *replicas)
             assert_serves(served, 1)
+            join_just_before_sync_async(channel, trainers, source, split(blank(SHAPES), ranks, 1))
         return meter
 
     small, large = traffic(2), traffic(8)
