@@ -12,10 +12,10 @@ from weightsync import notes
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.deltas import Patcher
-from weightsync.engine import Descriptor
+from weightsync.engine import Descriptor, Link
 from weightsync.engine.link import join
 from weightsync.errors import TransportError
-from weightsync.notes import Kind, Note
+from weightsync.notes import Ask, Kind, Note
 from weightsync.protocol.messages import Failure, Offer, immediate
 from weightsync.rollout.modes import Memory
 from weightsync.rollout.relay import Relay
@@ -39,6 +39,8 @@ class _Stream:
     """Its patches, pieces and checks, and its end."""
     landings: list[Future[None]] = field(default_factory=list)
     """What the next check must wait for."""
+    link: Link | None = None
+    """To its writer, once that has asked."""
 
 
 @dataclass(eq=False)
@@ -53,8 +55,8 @@ class _Arrival:
     streams: dict[int, _Stream] = field(default_factory=dict)
     pieces: deque[tuple[_Stream, bytes, int]] = field(default_factory=deque)
     """To pass on, with their immediates."""
-    patches: deque[tuple[_Stream, int, list[bytes | memoryview]]] = field(default_factory=deque)
-    """To apply, with their base."""
+    patches: deque[tuple[_Stream, int, list[bytes | memoryview], Ask | None]] = field(default_factory=deque)
+    """To apply, with their base, and what to answer then."""
     patchers: dict[int, Patcher] = field(default_factory=dict)
 
 
@@ -86,11 +88,15 @@ class Streams:
     def close(self) -> None:
         """Afterwards, nothing here reads or writes the memory."""
         with self._lock:
-            for stream in self._arrival.streams.values() if self._arrival else ():
+            streams = list(self._arrival.streams.values()) if self._arrival else []
+            for stream in streams:
                 stream.landings = []  # Their callbacks make a cycle, which would hold the memory.
             self._arrival = None
         with self._storing:
             self._relay.stop()
+            for stream in streams:
+                if stream.link:
+                    stream.link.close()
 
     def receive(self, data: bytes) -> None:
         note = Note.decode(data)
@@ -127,6 +133,8 @@ class Streams:
                 stream.pieces, landed = stream.pieces + 1, self._counter.expect(imm)
         if note.kind == Kind.PATCH:
             self._queue(arrival, stream, stream.base, notes.decode_patches(note.body))
+        elif note.kind == Kind.ASK:
+            self._queue(arrival, stream, stream.base, [], Ask.decode(note.body))
         elif note.kind == Kind.DENSE:
             stream.landings.append(landed)
             landed.add_done_callback(partial(self._piece_landed, arrival, stream, imm, note.body))
@@ -153,8 +161,10 @@ class Streams:
         if not landed.exception():
             self._queue(arrival, stream, _LANDED, digests)
 
-    def _queue(self, arrival: _Arrival, stream: _Stream, base: int, patches: list[bytes | memoryview]) -> None:
-        arrival.patches.append((stream, base, patches))
+    def _queue(
+        self, arrival: _Arrival, stream: _Stream, base: int, patches: list[bytes | memoryview], ask: Ask | None = None
+    ) -> None:
+        arrival.patches.append((stream, base, patches, ask))
         self._worker.submit(partial(self._work, arrival))
 
     def _work(self, arrival: _Arrival) -> None:
@@ -163,28 +173,47 @@ class Streams:
             with self._storing:
                 if self._arrival is not arrival:
                     return
-                streams = self._forward(arrival) if arrival.pieces else self._apply(arrival)
-            for stream in streams:
+                done = self._forward(arrival) if arrival.pieces else self._apply(arrival)
+            for stream, ask in done:
+                if ask:
+                    self._answer(arrival, stream, ask)
                 self._finish(arrival, stream)
 
-    def _forward(self, arrival: _Arrival) -> list[_Stream]:
+    def _forward(self, arrival: _Arrival) -> list[tuple[_Stream, Ask | None]]:
         stream, piece, imm = arrival.pieces.popleft()
         self._relay.forward(piece, imm)
-        return [stream]
+        return [(stream, None)]
 
-    def _apply(self, arrival: _Arrival) -> list[_Stream]:
+    def _apply(self, arrival: _Arrival) -> list[tuple[_Stream, Ask | None]]:
         """Many of the patches that are waiting, since a GPU takes many at a time."""
         waiting = [arrival.patches.popleft() for _ in range(min(len(arrival.patches), NOTES_AT_ONCE))]
-        for base in {base for _, base, _ in waiting}:
+        for base in {base for _, base, some, _ in waiting if some}:
             try:
                 if self.fits:
-                    patches = [patch for _, its_base, some in waiting if its_base == base for patch in some]
+                    patches = [patch for _, its_base, some, _ in waiting if its_base == base for patch in some]
                     self._patcher(arrival, base).apply(patches)
             except Exception as error:  # The streams go on, for the sake of the replicas behind this one.
                 cause = f"{_MISRELAYED} ({error})" if base == _LANDED else error
                 logger.warning("version %d must be sent dense: %s", arrival.offer.version, cause)
                 self.fits = False
-        return [stream for stream, _, _ in waiting]
+        return [(stream, ask) for stream, _, _, ask in waiting]
+
+    def _answer(self, arrival: _Arrival, stream: _Stream, ask: Ask) -> None:
+        def fail(error: BaseException | None) -> None:
+            if error:
+                with self._station.lock:
+                    if stream.unfinished:  # A writer does not wait for the last answer, and may have gone.
+                        self._refuse(arrival, TransportError(f"cannot ask a trainer rank for more patches: {error}"))
+
+        try:
+            with self._storing:
+                if self._arrival is not arrival:
+                    return
+                stream.link = stream.link or self._station.engine.connect(ask.mailbox)
+                sent = stream.link.send(ask.answer)
+            sent.add_done_callback(lambda done: fail(done.exception()))
+        except TransportError as error:
+            fail(error)
 
     def _patcher(self, arrival: _Arrival, base: int) -> Patcher:
         if (memory := arrival.spare if base == _LANDED else arrival.bases.get(base)) is None:

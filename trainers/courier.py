@@ -1,15 +1,18 @@
 """Sending a version along this rank's routes."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import Link
 from weightsync.errors import TransportError
+from weightsync.notes import ANSWER_PREFIX, Ask
 from weightsync.protocol.messages import Failure, Write
 from weightsync.trainers.errand import Errand
 from weightsync.trainers.paths import Plain
@@ -53,6 +56,10 @@ class Courier:
         """Those that have yet to end, by replica."""
         self._shift: Shift | None = None
         self._tally = Tally()
+        self._tokens = itertools.count()
+        self._askers: WeakValueDictionary[bytes, Stream] = WeakValueDictionary()
+        """By the answer that they expect."""
+        station.listen(ANSWER_PREFIX, self._take_answer)
 
     def close(self) -> None:
         """After the station."""
@@ -146,14 +153,25 @@ class Courier:
     def _send(self, write: _Write, routes: list[Plain | Course], chain: list[Write], shift: Shift) -> None:
         write.links, tally = [route.link for route in routes], self._tally
         tally.began_at = tally.began_at or time.monotonic()
+        members = write.replica.charge.result().group.members
         for rank, route in zip(write.replica.routes, routes, strict=True):
             if isinstance(route, Plain):
                 tally.sent.append(route)
                 write.errand.then(route.send(chain[0].version))
             else:
                 targets = [each.targets[rank] for each in chain] if len(chain) > 1 else []
-                tally.sent.append(stream := Stream(route, self._rank, chain[0], targets, shift))
+                # One that is written in place cannot relay. In a chain, a window would hold all to the slowest.
+                ask = None if members[rank].can_relay else Ask(next(self._tokens), self._station.engine.mailbox)
+                tally.sent.append(stream := Stream(route, self._rank, chain[0], targets, shift, ask))
+                if ask:
+                    self._askers[ask.answer] = stream
                 write.errand.then(stream.sent)
+
+    def _take_answer(self, answer: bytes) -> None:
+        with self._station.lock:
+            stream = self._askers.get(answer)
+        if stream:
+            stream.take_answer()
 
 
 def _are_scanned(routes: Sequence[Plain | Course], shift: Shift) -> bool:

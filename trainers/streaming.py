@@ -9,10 +9,13 @@ from weightsync import notes
 from weightsync.deltas import Voucher
 from weightsync.engine import Batch, Descriptor, Link
 from weightsync.engine.link import join
-from weightsync.notes import Kind, Note
+from weightsync.notes import Ask, Kind, Note
 from weightsync.protocol.messages import Write
 from weightsync.trainers.scanning import Cut, Patches, Section
 from weightsync.trainers.shift import Shift
+
+# Of a stream that asks, at most this many bytes of patches are on their way or wait to be applied.
+WINDOW_BYTES = 2 << 20
 
 
 class Course:
@@ -32,9 +35,14 @@ class Course:
 
 
 class Stream:
-    """One version along a course. It works on the shift's thread."""
+    """One version along a course. It works on the shift's thread.
 
-    def __init__(self, course: Course, writer: int, order: Write, chain: list[Descriptor], shift: Shift) -> None:
+    With `ask`, it asks after each half of the window, and holds its notes back while two answers are owed.
+    """
+
+    def __init__(
+        self, course: Course, writer: int, order: Write, chain: list[Descriptor], shift: Shift, ask: Ask | None
+    ) -> None:
         self.nbytes = 0
         self.sent: Future[None] = Future()
         self._course, self._order, self._writer, self._chain = course, order, writer, chain
@@ -44,8 +52,24 @@ class Stream:
         self._futures: list[Future[None]] = []
         self._backlog: deque[tuple[Section, int, Sequence[Patches]]] = deque()
         """Pieces that can be sent, with the index of the first. Unless it is empty, a step is queued."""
+        self._ask, self._unasked_bytes, self._answers_owed = ask, 0, 0
+        self._held: deque[Note] = deque()
         self._shift = shift
+        shift.at_end(self._held.clear)
         shift.submit(self._start)
+
+    def take_answer(self) -> None:
+        """On any thread."""
+        self._shift.submit(self._resume)
+
+    def _resume(self) -> None:
+        if self.sent.done():
+            return
+        self._answers_owed -= 1
+        try:
+            self._release()
+        except Exception as error:
+            self.sent.set_exception(error)
 
     def _start(self) -> None:
         for section in self._course.sections:
@@ -83,7 +107,11 @@ class Stream:
             self._note(Kind.START, notes.encode_start(self._order.base, self._chain))
         fits = section.scan and section.scan.fits(self._order.base)
         for body in notes.encode_patches(patch for patches in found if fits for patch in patches or ()):
-            self.nbytes += self._note(Kind.PATCH, body)
+            if self._ask and self._unasked_bytes + len(body) > WINDOW_BYTES // 2:
+                self._note(Kind.ASK, self._ask.encode())
+                self._unasked_bytes = 0
+            self._unasked_bytes += len(body)
+            self._note(Kind.PATCH, body)
         dense = [index for index, patches in enumerate(found, first) if not fits or patches is None]
         for index in dense:
             batch, whereabouts = self._course.dense(section, index)
@@ -101,13 +129,21 @@ class Stream:
         self._left -= len(found)
         if not self._left:
             self._note(Kind.END)
-            join(self._futures).add_done_callback(partial(_pass_on, self.sent))
 
-    def _note(self, kind: Kind, body: bytes = b"") -> int:
-        data = Note(kind, self._order.attempt, self._writer, self._notes, self._order.version, body).encode()
+    def _note(self, kind: Kind, body: bytes = b"") -> None:
+        self._held.append(Note(kind, self._order.attempt, self._writer, self._notes, self._order.version, body))
         self._notes += 1
-        self._futures.append(self._course.link.send(data))
-        return len(data)
+        self._release()
+
+    def _release(self) -> None:
+        while self._held and self._answers_owed < 2:
+            data = (note := self._held.popleft()).encode()
+            if note.kind == Kind.PATCH:
+                self.nbytes += len(data)
+            self._answers_owed += note.kind == Kind.ASK
+            self._futures.append(self._course.link.send(data))
+            if note.kind == Kind.END:
+                join(self._futures).add_done_callback(partial(_pass_on, self.sent))
 
 
 def _pass_on(sent: Future[None], joined: Future[None]) -> None:

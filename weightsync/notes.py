@@ -10,6 +10,8 @@ last note has been dealt with. A relay passes every note on unchanged. Each star
     DENSE   a piece has been written, with the immediate `piece_immediate`. For a relay, its copies follow, deflated
     END     nothing
     CHECK   in a chain, patches that change nothing, like PATCH. They are applied to the dense pieces before them
+    ASK     a token u64, then as JSON the trainer rank's mailbox. Once the patches before it have been applied, "TAKEN"
+            and the token are sent there. So a writer can limit what waits at a rank that is written in place
 """
 
 import struct
@@ -25,19 +27,19 @@ from weightsync._native.copies import COPY, Copies
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.errors import TransportError
 
-PREFIX = b"NOTES"
+PREFIX, ANSWER_PREFIX = b"NOTES", b"TAKEN"
 # So that a piece's copies fit in a note even if they do not deflate.
 MAX_COPIES = 512
 MAX_PIECES = 1 << 18
 
 _HEADER = struct.Struct("<5sBBHIQ")
-_BASE = struct.Struct("<Q")
+_BASE = _TOKEN = struct.Struct("<Q")
 _LENGTH = struct.Struct("<I")
-_CHAIN = TypeAdapter(list[Descriptor])
+_CHAIN, _MAILBOX = TypeAdapter(list[Descriptor]), TypeAdapter(Descriptor)
 
 
 class Kind(IntEnum):
-    START, PATCH, DENSE, END, CHECK = range(5)
+    START, PATCH, DENSE, END, CHECK, ASK = range(6)
 
 
 class Note(NamedTuple):
@@ -73,6 +75,25 @@ def decode_start(body: bytes | memoryview) -> tuple[int, list[Descriptor]]:
         return _BASE.unpack_from(body)[0], _CHAIN.validate_json(bytes(body[_BASE.size :]))
     except (struct.error, ValidationError):
         raise _malformed() from None
+
+
+class Ask(NamedTuple):
+    token: int
+    mailbox: Descriptor
+
+    @property
+    def answer(self) -> bytes:
+        return ANSWER_PREFIX + _TOKEN.pack(self.token)
+
+    def encode(self) -> bytes:
+        return _TOKEN.pack(self.token) + _MAILBOX.dump_json(self.mailbox)
+
+    @classmethod
+    def decode(cls, body: bytes | memoryview) -> Self:
+        try:
+            return cls(_TOKEN.unpack_from(body)[0], _MAILBOX.validate_json(bytes(body[_TOKEN.size :])))
+        except (struct.error, ValidationError):
+            raise _malformed() from None
 
 
 def encode_patches(patches: Iterable[bytes]) -> Iterator[bytes]:

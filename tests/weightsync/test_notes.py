@@ -21,7 +21,7 @@ def test_a_patch_that_runs_past_its_note_is_refused(body):
         notes.decode_patches(body)
 
 
-@pytest.mark.parametrize("decode", [notes.decode_start, lambda body: notes.decode_piece(body, 0)])
+@pytest.mark.parametrize("decode", [notes.decode_start, notes.Ask.decode, lambda body: notes.decode_piece(body, 0)])
 def test_other_malformed_notes_are_refused(decode):
     with pytest.raises(TransportError, match="malformed"):
         decode(b"neither JSON nor deflated")
