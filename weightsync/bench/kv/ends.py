@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from weightsync.bench.crew import TIMEOUT_S
 from weightsync.bench.errors import BenchError
+from weightsync.engine import SharedMemory
 from weightsync.rollout.kv import Chunk, Decoder, KVCache, Prefiller
 
 PAGE_TOKENS, HEADS, DIM, VOCAB_SIZE = 16, 8, 128, 128_256
@@ -48,7 +49,8 @@ class End:
 
     def size_messages(self, pages: int) -> None:
         """Of gloo. It comes before its first round."""
-        self.message_pages, self.buffers = pages, torch.zeros(GLOO_BUFFERS, pages, _WORDS, dtype=torch.int64)
+        room = np.zeros((GLOO_BUFFERS, pages, _WORDS), np.int64)  # numpy asks for huge pages, and torch does not.
+        self.message_pages, self.buffers = pages, torch.from_numpy(room)
 
     def prepare(self, seed: int) -> None:
         """Draws the round's pages on both sides. A page that kept an earlier round's bytes is then wrong."""
@@ -114,7 +116,9 @@ class DecodeEnd(End):
     def __init__(self, workload: Workload, transport: str, path: str) -> None:
         super().__init__(workload, 1, path)
         self.decoder = Decoder(self.cache, vocab_size=VOCAB_SIZE, store=self.store, transport=transport)
-        self.spare = torch.ones(workload.nbytes, dtype=torch.uint8)
+        self.spare = SharedMemory(workload.nbytes)
+        """What `memcpy` reads. It is memory like a cache's: from torch's small pages it would be a fifth slower."""
+        self._source = torch.frombuffer(self.spare.mapping, dtype=torch.uint8).fill_(1)
 
     def play(self, method: str, seed: int) -> float:
         self.prepare(seed)
@@ -162,4 +166,4 @@ class DecodeEnd(End):
         dist.recv(self.logits, 0)
 
     def _memcpy(self) -> None:
-        ctypes.memmove(self.rows.data_ptr(), self.spare.data_ptr(), self.workload.nbytes)
+        ctypes.memmove(self.rows.data_ptr(), self._source.data_ptr(), self.workload.nbytes)
