@@ -182,7 +182,7 @@ class ExpertExchange:
         with self._telling_peers:
             self._halves += 1
             peers, deadline = self._peers, self._peers.deadline()
-            self._buffers.weights[: self._tokens].copy_(weights.detach() if weights.requires_grad else weights)
+            self._buffers.weights[: self._tokens].copy_(weights.detach())
             peers.receive(Signal.OUTPUTS, dict.fromkeys(peers.ranks, 1), deadline)
             peers.finish_writes(deadline)
             self._buffers.sum(self._own[0], self._routes.returns[: self._tokens])
@@ -291,7 +291,7 @@ class ExpertExchange:
 
 
 class _TellingPeers(NamedTuple):
-    """A block whose failure ends the exchange. With cold caches, `contextmanager` costs a round more than this."""
+    """A block whose failure ends the exchange. A class, since `contextmanager` is slower."""
 
     peers: Peers
 
@@ -309,7 +309,7 @@ class _TellingPeers(NamedTuple):
 
 def _as_source(tensor: Tensor, targets: Sequence[Tensor]) -> Tensor:
     """Contiguous memory of its own, apart from the buffers that are written while it is read."""
-    tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.detach()  # Its address and shape then stay, even if the caller gives its own tensor new data.
     start, nbytes = tensor.data_ptr(), tensor.nbytes
     if nbytes and not start:
         raise ValueError("a tensor has no memory of its own: it was freed, or it wraps others, as a DTensor does")

@@ -95,6 +95,14 @@ def test_tensors_may_be_strided_need_gradients_and_come_from_inference_mode():
         results(partial(torch.inference_mode()(Round(2, 1, "full").play), exchange) for exchange in ranks)
 
 
+def test_a_tensor_that_was_sent_may_be_given_other_data():
+    values, near = torch.randn(10, 160).bfloat16(), torch.zeros(10, 3, dtype=torch.int64)
+    with exchanges(1) as (alone,):
+        alone.dispatch_send(tokens := values.clone(), near)
+        tokens.data = torch.zeros(10, 1, dtype=torch.bfloat16)
+        assert_same_bits(alone.dispatch_recv().tokens, values.repeat_interleave(3, 0))
+
+
 def test_first_tokens_leave_before_the_peers_counts_have_come_and_the_rest_in_one_run(monkeypatch):
     writes, write_pages = [], Link.write_pages
 
