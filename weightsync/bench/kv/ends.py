@@ -117,7 +117,7 @@ class DecodeEnd(End):
         super().__init__(workload, 1, path)
         self.decoder = Decoder(self.cache, vocab_size=VOCAB_SIZE, store=self.store, transport=transport)
         self.spare = SharedMemory(workload.nbytes)
-        """What `memcpy` reads. It is memory like a cache's: from torch's small pages it would be a fifth slower."""
+        """What `memcpy` reads. It is memory like a cache's: torch's small pages can be slower to read."""
         self._source = torch.frombuffer(self.spare.mapping, dtype=torch.uint8).fill_(1)
 
     def play(self, method: str, seed: int) -> float:
