@@ -88,8 +88,10 @@ def _live_replicas(store: str | None, channel: str, force: bool) -> int:
             f"channel {channel!r} has a {trainers.state} trainer at {trainers.host}, which a push would supersede; "
             "stop it first, or give --force"
         )
-    if not (live := sum(replica.state == "live" for replica in status.replicas.values())):
-        raise WeightSyncError(f"channel {channel!r} has no live replica; start one, or push only to an --archive")
+    if not (live := sum(replica.state == "live" and replica.follows for replica in status.replicas.values())):
+        raise WeightSyncError(
+            f"channel {channel!r} has no live replica that follows it; start one, or push only to an --archive"
+        )
     return live
 
 

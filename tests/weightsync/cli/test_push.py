@@ -82,6 +82,14 @@ def test_replicas_take_pushes_and_then_a_trainer(channel, push, saved):
     assert_serves(served, 3, torch.float32)
 
 
+def test_a_pinned_replica_is_not_waited_for(channel, push, saved):
+    folder, pinned = saved(trained(1)), channel.receiver(blank(), follow=False)
+    assert "no live replica" in push(folder, *channel.flags, "--timeout", 5, status=1)
+    channel.receiver(blank(), replica="a")
+    assert push(folder, *channel.flags, "--json")["delivered"] == ["a"]
+    assert pinned.swap() == 0
+
+
 def test_a_live_trainer_is_superseded_only_by_force(channel, push, saved, tmp_path):
     served, folder, archive = blank(), saved(trained(2)), tmp_path / "archive"
     receiver, sender = channel.receiver(served), channel.sender(trained(1), archive=archive)
