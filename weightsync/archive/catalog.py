@@ -57,7 +57,9 @@ class Catalog:
 
     def __init__(self, objects: Objects, cache: Cache, is_cached: Callable[[Record], bool]) -> None:
         self._objects, self._cache, self._is_cached = objects, cache, is_cached
-        self._prefix = name_of(objects.url) + "-"
+        self._prefix = name_of(*objects.identity) + "-"
+        self.fault = ""
+        """Why the store's last answer was lacking, even if the cache gave one."""
         self._last: Record | None = None
         self._doubt: Future[Any] | None = None
         """A question that the store left unanswered."""
@@ -113,8 +115,10 @@ class Catalog:
 
         def ask() -> None:
             try:
-                answer.set_result(question())
-            except Exception as error:
+                record, self.fault = question(), ""
+                answer.set_result(record)
+            except BaseException as error:
+                self.fault = str(error)
                 answer.set_exception(error)
 
         threading.Thread(target=ask, name="weightsync-reader", daemon=True).start()
@@ -122,6 +126,8 @@ class Catalog:
         if not wait([answer], patience_s).done or answer.exception():
             self._doubt = answer
             if spare := self._spare(version):
+                if not answer.done():
+                    self.fault = self.fault or f"{self._objects.url} does not answer"
                 return spare
         return answer.result()
 

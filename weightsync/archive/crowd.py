@@ -24,7 +24,7 @@ def gather(call: Callable[[T], R], items: Iterable[T], width: int, stop: threadi
     """
     waiting = deque(enumerate(items))
     results: list[Any] = [None] * len(waiting)
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     ended = threading.Semaphore(0)
 
     def work() -> None:
@@ -35,7 +35,7 @@ def gather(call: Callable[[T], R], items: Iterable[T], width: int, stop: threadi
                 except IndexError:
                     return
                 results[index] = call(item)
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
         finally:
             ended.release()

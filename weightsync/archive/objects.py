@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from weightsync.archive.settings import check_slashes
 from weightsync.errors import ArchiveError
 
 T = TypeVar("T")
@@ -28,6 +29,8 @@ _ENDPOINTS = {
     "gs": ("GOOGLE_BASE_URL",),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
 }
+_ACCOUNTS = {"az": ("AZURE_STORAGE_ACCOUNT_NAME",)}
+_HEADERS = {"s3": ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")}
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|SERVICE_ACCOUNT).*(KEY|SECRET|TOKEN|SAS|PASSWORD)(?!.*(FILE|PATH))")
 
 
@@ -37,6 +40,10 @@ class Missing(ArchiveError):
 
 class Exists(ArchiveError):
     """An object that was to be created is there already."""
+
+
+class _BadVariable(Exception):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +61,7 @@ def locate(where: str | os.PathLike[str]) -> str:
     if not is_url:
         if not text:
             raise ArchiveError("an archive's address is empty; give s3://…, gs://…, az://…, file://… or a folder")
+        check_slashes(text, ArchiveError)
         return str(Path(text).expanduser().resolve())
     # These messages do not repeat the address, which may hold a secret.
     scheme = scheme.lower()
@@ -82,6 +90,9 @@ class Objects:
         """Safe to print."""
         self.is_local = self.url.startswith("/")
         self._scheme = "file" if self.is_local else self.url.partition(":")[0]
+        places = (*_ENDPOINTS.get(self._scheme, ()), *_ACCOUNTS.get(self._scheme, ()))
+        self.identity = (self.url, *filter(None, map(os.environ.get, places)))
+        """Tells it from an archive of that name on another server. Not safe to print."""
         self._patience_s = patience_s
         self._remote: Any = None
 
@@ -154,7 +165,9 @@ class Objects:
     def _call(self, verb: str, key: str, action: Callable[[Any], T]) -> T:
         try:
             return action(self._open(make=verb == "write"))
-        except Exception as error:
+        except BaseException as error:
+            if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # It cannot be imported.
+                raise
             failure = self._explain(verb, key, error)
         raise failure  # Outside the handler, so that the original, with its secrets, is not even its context.
 
@@ -167,6 +180,7 @@ class Objects:
             Path(self.url).stat()
             return LocalStore(self.url, automatic_cleanup=True)
         if self._remote is None:
+            _check_variables(self._scheme)
             patience = timedelta(seconds=self._patience_s)
             client: Any = {
                 "connect_timeout": min(patience, timedelta(seconds=5)),
@@ -180,11 +194,13 @@ class Objects:
             self._remote = from_url(self.url, client_options=client, retry_config=retries)
         return self._remote
 
-    def _explain(self, verb: str, key: str, error: Exception) -> ArchiveError:
+    def _explain(self, verb: str, key: str, error: BaseException) -> ArchiveError:
         from obstore import exceptions
 
         text = str(error)
         what = f"cannot {verb} {self.url}/{key}".rstrip("/")
+        if isinstance(error, _BadVariable):
+            return ArchiveError(f"{what}: {error}")
         if "NoSuchBucket" in text or "ContainerNotFound" in text:
             return ArchiveError(f"{what}: the bucket does not exist; create it, or correct the address")
         if isinstance(error, FileNotFoundError):
@@ -202,6 +218,16 @@ class Objects:
         else:
             remedy = f"check that the store can be reached, and {_CREDENTIALS[self._scheme]}"
         return ArchiveError(f"{what}: {_scrub(text)}; {remedy}")
+
+
+def _check_variables(scheme: str) -> None:
+    """With these mistakes obstore panics at every request, and prints that."""
+    for name in _ENDPOINTS[scheme]:
+        if (value := os.environ.get(name)) and not re.fullmatch(r"https?://\S+", value, re.I):
+            raise _BadVariable(f"{name} is no URL; start it with https:// or http://, and leave out any spaces")
+    for name in _HEADERS.get(scheme, ()):
+        if not os.environ.get(name, "").isprintable():
+            raise _BadVariable(f"{name} has a line break or another control character; remove that")
 
 
 def _scrub(text: str) -> str:

@@ -68,6 +68,11 @@ class Reader:
         self._planned: tuple[Contents, Manifest, Reading] | None = None
         self._deltas: dict[str, DeltaHead] = {}
 
+    @property
+    def fault(self) -> str:
+        """Why the store did not answer the last `newest` or `record`, for which the cache may have. Else empty."""
+        return self._catalog.fault
+
     def newest(self) -> Record | None:
         """The newest version whose manifests can be read. While the store is silent, the newest in the cache."""
         return self._catalog.newest()

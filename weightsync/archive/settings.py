@@ -1,11 +1,18 @@
 """Where an archive is, and what it keeps."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeAlias
 
 MAX_CHAIN = 1024
+
+
+def check_slashes(address: str, error: type[Exception]) -> None:
+    """`Path("s3://bucket")` is "s3:/bucket". Taken for a folder, it would keep the versions on this host alone."""
+    if re.match(r"(s3|gs|az|file|https?):(?!//)", address, re.I):
+        raise error("an archive's URL needs two slashes after its colon; give it as a str, since a Path drops one")
 
 
 @dataclass(frozen=True, init=False)
@@ -30,6 +37,7 @@ class Archive:
         text = os.fspath(url)
         if not text:
             raise ValueError("the archive's URL is empty; give s3://, gs://, az:// or file://, or a path")
+        check_slashes(text, ValueError)
         if keep is not None and (type(keep) is not int or keep < 1):
             raise ValueError(f"keep is {keep!r}; give a number of versions from 1 up, or None to keep all")
         if type(full_every) is not int or not 1 <= full_every <= MAX_CHAIN:

@@ -4,10 +4,13 @@ import random
 import socket
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 
+from weightsync.archive import objects as module
 from weightsync.archive.objects import PART_BYTES, Exists, Missing, Objects, locate
+from weightsync.archive.settings import Archive
 from weightsync.errors import ArchiveError
 
 
@@ -70,6 +73,14 @@ def test_a_bad_address_is_refused_and_not_repeated(url):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize("url", [Path("s3://me:hunter2@b/a"), Path("file:///a"), "GS:/b/a", "az:b/a", "https:/b/a"])
+def test_a_url_that_has_lost_a_slash_is_not_taken_for_a_folder(url):
+    for make in (Objects, Archive):
+        with pytest.raises((ArchiveError, ValueError), match="two slashes") as caught:
+            make(url)
+        assert "hunter2" not in str(caught.value)
+
+
 def test_an_address_has_one_spelling(tmp_path):
     assert locate((tmp_path / "a b").as_uri()) == locate(f"{tmp_path}/x/../a b/") == f"{tmp_path}/a b"
     assert locate("S3://bucket/a/") == "s3://bucket/a"
@@ -130,3 +141,25 @@ def test_a_silent_server_is_an_error(monkeypatch):
         with pytest.raises(ArchiveError, match="TimedOut") as caught:
             Objects("s3://bucket", patience_s=0.1).get("key")
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("is_foreseen", [True, False])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_ENDPOINT_URL", "127.0.0.1:{}"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:{} "),
+        ("AWS_SESSION_TOKEN", "hunter2\n"),
+        ("AWS_REGION", "us-east-1\r"),
+    ],
+)
+def test_a_variable_that_makes_obstore_panic_is_an_error(monkeypatch, capfd, name, value, is_foreseen):
+    if not is_foreseen:
+        monkeypatch.setattr(module, "_check_variables", str)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        aim(monkeypatch, "s3", port := silent.getsockname()[1])
+        monkeypatch.setenv(name, value.format(port))
+        with pytest.raises(ArchiveError, match=f"s3://bucket/key: {name if is_foreseen else ''}") as caught:
+            Objects("s3://bucket", patience_s=0.1).get("key")
+    printed = capfd.readouterr().err
+    assert "hunter2" not in str(caught.value) + printed and not (is_foreseen and printed)

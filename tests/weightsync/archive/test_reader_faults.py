@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import socket
 import threading
 import traceback
 
@@ -114,3 +115,28 @@ def test_credentials_reach_no_log_no_error_and_no_file(s3, monkeypatch, cache_fo
                 errors += "".join(traceback.format_exception(caught.value))
     assert "access was refused" in errors
     assert not secrets_in("".join([errors, caplog.text, *capfd.readouterr()]))
+
+
+@pytest.mark.parametrize("method", ["list", "get", "get_range"])
+def test_an_error_that_is_no_exception_reaches_the_caller(tmp_path, monkeypatch, method):
+    class Panic(BaseException):
+        pass
+
+    def panic(*_):
+        raise Panic
+
+    store(tmp_path)
+    rank = Rank(tmp_path)
+    monkeypatch.setattr(Objects, method, panic)
+    with pytest.raises(Panic):
+        rank.reader.load(rank.reader.newest(), rank.memory)
+
+
+def test_the_cache_does_not_answer_for_a_bucket_of_that_name_on_another_server(s3, monkeypatch):
+    store(s3.url)
+    Rank(s3.url).load(1)
+    with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as elsewhere:
+        elsewhere.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(ArchiveError, match="can be reached"):
+            Rank(s3.url, patience_s=0.1).reader.newest()
+    assert Rank(s3.url).has(1)
