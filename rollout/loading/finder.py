@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # A store or an archive that hangs delays the other tiers by this much.
 PATIENCE_S = 1.0
+# For an exact version the archive also says whose it must be, which is worth a longer wait.
+EXACT_PATIENCE_S = 5.0
 # While nothing changes, peers are asked ever more seldom. All replicas may be asking all.
 MAX_SURVEY_PAUSE_S = 30.0
 LOADS_SHOWN = 4
@@ -108,7 +110,8 @@ class Finder:
 
     def _search(self, need: Need, shunned: Shunned) -> Load | str:
         looking = self._lookout.look(need, shunned) if self._lookout else None
-        roster, sighting = self._roster(need), _sighting(looking, PATIENCE_S)
+        patience_s = min(EXACT_PATIENCE_S, self._station.node.timeout_s / 2) if need.is_exact else PATIENCE_S
+        roster, sighting = self._roster(need), _sighting(looking, patience_s)
         goal = need.lowest if need.is_exact else need.missed or roster.version
         newest = max(sighting.cached, default=None)
         if newest and newest.version >= goal and sighting.cached[newest] and (newest.version, "disk") not in shunned:
@@ -124,6 +127,8 @@ class Finder:
         held = f"they hold only version {versions}" if versions else "none is known to hold it"
         lacks = {"disk": "not cached", "peers": held, "storage": sighting.lack}
         labels = {label for label in (*holders, *sighting.cached) if need.admits(label.version, label.epoch)}
+        if need.is_exact and sighting.cached:  # A peer may hold another run's version of that number.
+            labels = set(sighting.cached)
         faults: dict[str, str] = {}
 
         def is_shunned(tier: Tier, origin: Origin) -> bool:

@@ -1,5 +1,6 @@
 """The archive's two tiers: the disk, and object storage."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,6 +19,8 @@ from weightsync.rollout.modes import Memory
 
 if TYPE_CHECKING:
     from weightsync.archive.reader import Reader, Record
+
+logger = logging.getLogger(__name__)
 
 # How far back from a newest version that cannot be loaded it looks for one that can.
 MAX_FALLBACKS = 8
@@ -77,6 +80,8 @@ class Lookout:
         self._reader = _reader(archive, own)
         self._worker = Worker("lookout")
         self._last: tuple[Need, Future[Sighting]] | None = None
+        self._newest: Record | None = None
+        self._has_warned = False
 
     def look(self, need: Need, shunned: Shunned) -> Future[Sighting]:
         """Looks do not pile up behind one that hangs."""
@@ -91,12 +96,12 @@ class Lookout:
     def _look(self, need: Need, shunned: Shunned) -> Sighting:
         reader, cached = self._reader, {}
         try:
-            newest = reader.record(need.lowest) if need.is_exact else reader.newest()
+            newest = self._ask(need)
             if not newest:
                 return Sighting({}, f"no version {need.lowest}" if need.is_exact else "no version")
             if not need.admits(newest.version, newest.epoch):
                 whose = ", from older trainers" if newest.version >= need.lowest else ""
-                return Sighting({}, f"its newest is version {newest.version}{whose}")
+                return Sighting({}, reader.fault or f"its newest is version {newest.version}{whose}")
             cached[Label(newest.epoch, newest.version, newest.step)] = reader.is_cached(newest)
         except WeightSyncError as error:
             return Sighting({}, str(error))
@@ -107,6 +112,25 @@ class Lookout:
                 if (record := reader.record(version)) and need.admits(version, record.epoch):
                     cached[Label(record.epoch, version, record.step)] = reader.is_cached(record)
         return Sighting(cached)
+
+    def _ask(self, need: Need) -> "Record | None":
+        """`swap()` with no argument raises nothing, so only the log can say why a follower stands still."""
+        try:
+            record = self._reader.record(need.lowest) if need.is_exact else self._reader.newest()
+        finally:
+            if (fault := self._reader.fault) and not self._has_warned:
+                logger.warning("for now, only versions on this host's disk and on peers can be loaded: %s", fault)
+            self._has_warned = bool(fault)
+        if record and not need.is_exact:
+            last, self._newest = self._newest, record
+            if last and record.epoch > last.epoch and record.version <= last.version:
+                logger.warning(
+                    "the archive has been begun anew, and has version %d where it had %d. A replica never goes back to "
+                    "a lower number; restart it to follow the new run from here",
+                    record.version,
+                    last.version,
+                )
+        return record
 
 
 def _reader(archive: Archive, own: Manifest) -> "Reader":

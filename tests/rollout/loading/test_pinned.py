@@ -55,6 +55,16 @@ def test_a_version_that_no_tier_has_raises_and_changes_nothing(channel, tmp_path
     assert_serves(served, 2)
 
 
+def test_a_peer_with_another_runs_version_of_that_number_is_passed_over(channel, tmp_path):
+    for seed in 7, 8:
+        Uploader(tmp_path / f"run-{seed}").store(seed)
+    for seed in 8, 7:
+        served = blank()
+        pinned = channel.receiver(served, follow=False, archive=tmp_path / f"run-{seed}")
+        assert (pinned.swap(version=1), pinned.step) == (1, 10 * seed)
+        assert_serves(served, seed)
+
+
 def test_wait_fetches_a_version_and_only_a_swap_that_asks_for_it_serves_it(channel, tmp_path):
     Uploader(tmp_path).store(1)
     served = blank()

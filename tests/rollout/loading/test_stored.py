@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -269,6 +270,41 @@ def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_t
         s3.start()
         assert receiver.swap(2, timeout=PATIENCE_S) == 2
     assert_serves(served, 2)
+
+
+def warnings(caplog):
+    return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+@pytest.mark.parametrize("is_cached", [True, False])
+def test_a_follower_says_that_its_store_refuses_it(s3, monkeypatch, caplog, is_cached):
+    uploader = Uploader(s3.url).store(1)
+    if is_cached:
+        with ws.Receiver(blank(), archive=s3.url) as receiver:
+            receiver.swap(1)
+    uploader.store(2)
+    caplog.clear()
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    with ws.Receiver(blank(), archive=s3.url) as receiver:
+        assert not is_cached or receiver.swap(1) == 1
+        assert "its newest is" not in failure(receiver, 2, "access was refused")
+        [warning] = warnings(caplog)
+    assert s3.url in warning and "a-wrong-secret" not in warning
+
+
+def test_a_follower_says_that_its_archive_was_begun_anew(tmp_path, caplog):
+    archive, served = tmp_path / "archive", blank()
+    Uploader(archive).store(1, 2)
+    with ws.Receiver(served, archive=archive) as receiver:
+        assert receiver.swap(1) == 2
+        shutil.rmtree(archive)
+        Uploader(archive).store(3)
+        eventually(lambda: any("begun anew" in each for each in warnings(caplog)))
+        assert receiver.swap() == 2
+        assert_serves(served, 2)
+    with ws.Receiver(served, archive=archive) as receiver:
+        assert receiver.swap(1) == 1
+        assert_serves(served, 3)
 
 
 def test_all_ranks_must_have_an_archive_or_none(channel, tmp_path):
