@@ -22,7 +22,7 @@ from weightsync.protocol.messages import Offer, Tier
 from weightsync.protocol.roster import Roster
 from weightsync.rollout.loading.mail import Label, Mail
 from weightsync.rollout.loading.peers import PeerLoad, Peers, Source
-from weightsync.rollout.loading.stored import Lookout, Sighting
+from weightsync.rollout.loading.stored import MAX_FALLBACKS, Lookout, Sighting
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Finder:
         self._holders: Holders = {}
         self._survey_at = self._survey_pause_s = 0.0
         self._fetching: PeerLoad | None = None
-        self._warned = 0
+        self._warned: deque[int] = deque(maxlen=2 * MAX_FALLBACKS)
 
     def find(self, need: Need, shunned: Shunned, done: Callable[[Load | str], None]) -> None:
         def found(future: Future[Load | str]) -> None:
@@ -80,8 +80,9 @@ class Finder:
             self.scores[tier].failures += 1
             metrics.LOADS.labels(channel, tier, "failed").inc()
             # A peer may move on, and another rank's disk may be cold, with nothing wrong.
-            is_news = tier == "storage" and version != self._warned
-            self._warned = version if is_news else self._warned
+            is_news = tier == "storage" and version not in self._warned
+            if is_news:
+                self._warned.append(version)
             level = logging.WARNING if is_news else logging.INFO
             logger.log(level, "version %d could not be loaded from %s: %s", version, tier, reason)
         elif result == "whole":
@@ -114,7 +115,10 @@ class Finder:
         roster, sighting = self._roster(need), _sighting(looking, patience_s)
         goal = need.lowest if need.is_exact else need.missed or roster.version
         newest = max(sighting.cached, default=None)
-        if newest and newest.version >= goal and sighting.cached[newest] and (newest.version, "disk") not in shunned:
+        # Peers may hold a later trainer's version, whatever its number.
+        epoch = roster.trainer.epoch if roster.trainer and not need.is_exact else 0
+        is_on_disk = newest and sighting.cached[newest] and (newest.version, "disk") not in shunned
+        if newest and is_on_disk and newest.version >= goal and newest.epoch >= epoch:
             return self._archived(newest, "disk")
         holders = self._survey(roster, need, max(goal, newest.version if newest else 0), shunned)
         load = self._choose(need, shunned, sighting, holders)

@@ -272,8 +272,26 @@ def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_t
     assert_serves(served, 2)
 
 
+def test_an_earlier_runs_version_on_the_disk_does_not_hide_the_trainers_on_a_peer(channel, tmp_path):
+    Uploader(tmp_path).store(1, 2)
+    with ws.Receiver(blank(), archive=tmp_path) as receiver:
+        assert receiver.swap(1) == 2
+    deliver(channel.sender(trained(3)), channel.receiver(blank()))
+    served = blank()
+    assert channel.receiver(served, archive=tmp_path).swap(1) == 1
+    assert_serves(served, 3)
+
+
 def warnings(caplog):
     return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
+
+
+def test_versions_that_fail_in_turn_get_one_warning_each(channel, tmp_path, caplog):
+    Uploader(tmp_path, {"embed": (11, 6)}).store(1, 2)
+    failures = counter("loads_total", tier="storage", result="failed")
+    channel.receiver(blank(), archive=tmp_path)
+    eventually(lambda: failures() >= 6)
+    assert [each[:9] for each in warnings(caplog)] == ["version 2", "version 1"]
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
