@@ -81,7 +81,7 @@ class Lookout:
         self._worker = Worker("lookout")
         self._last: tuple[Need, Future[Sighting]] | None = None
         self._newest: Record | None = None
-        self._has_warned = False
+        self._has_warned = self._is_closed = False
 
     def look(self, need: Need, shunned: Shunned) -> Future[Sighting]:
         """Looks do not pile up behind one that hangs."""
@@ -90,6 +90,7 @@ class Lookout:
         return self._last[1]
 
     def close(self) -> None:
+        self._is_closed = True
         self._worker.submit(self._reader.close)
         self._worker.stop(0)
 
@@ -118,7 +119,7 @@ class Lookout:
         try:
             record = self._reader.record(need.lowest) if need.is_exact else self._reader.newest()
         finally:
-            if (fault := self._reader.fault) and not self._has_warned:
+            if (fault := self._reader.fault) and not (self._has_warned or self._is_closed):
                 logger.warning("for now, only versions on this host's disk and on peers can be loaded: %s", fault)
             self._has_warned = bool(fault)
         if record and not need.is_exact:
