@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import index
+from threading import TIMEOUT_MAX
 
 import numpy as np
 import torch
@@ -121,7 +122,7 @@ class Prefiller(Desk):
             return next(iter(self._queue.values()), None) if id is None else self._queue.get(id, self._missed.get(id))
 
         with self._locked():
-            self._changed.wait_for(lambda: self._is_closed or find(), timeout)
+            self._changed.wait_for(lambda: self._is_closed or find(), min(timeout, TIMEOUT_MAX))
             self._check_open()
             if job := find():
                 job._is_taken = True

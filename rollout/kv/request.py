@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from threading import TIMEOUT_MAX
 from typing import NamedTuple, Self
 
 import torch
@@ -30,7 +31,7 @@ class Request:
     def wait(self, timeout: float | None = None) -> Prefill:
         """Returns when all pages have landed, or raises the request's error. A timeout here leaves it running."""
         try:
-            self.future.exception(timeout)
+            self.future.exception(timeout and min(timeout, TIMEOUT_MAX))
         except TimeoutError:
             raise SyncTimeout(f"prefiller {self.prefiller!r} has not finished {self.id!r} in {timeout:g} s") from None
         return self.future.result()

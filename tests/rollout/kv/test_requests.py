@@ -39,6 +39,17 @@ def test_peers_come_and_go(site):
     kv.assert_all_free(decoder)
 
 
+def test_a_timeout_may_be_infinite(site):
+    prefiller, decoder = site.prefiller(), site.decoder()
+    with ThreadPoolExecutor() as pool:
+        taken = pool.submit(prefiller.take, timeout=float("inf"))
+        with decoder.ask(kv.prompt(5), version=1) as request:
+            job = taken.result(PATIENCE_S)
+            threading.Timer(0.1, prefiller.refuse, (job, "not today")).start()
+            with pytest.raises(Refused, match="not today"):
+                request.wait(float("inf"))
+
+
 def test_visitors_leave_nothing_behind(site):
     prefiller, decoder = site.prefiller(), site.decoder()
 
