@@ -6,6 +6,7 @@ import torch
 
 from weightsync.bench.end import End, Seat
 from weightsync.bench.workload import DTYPE, Tensors
+from weightsync.engine import SharedMemory
 
 Trainer = End
 
@@ -24,8 +25,8 @@ class Rollout(End):
 
 
 def _flat_like(tensors: Tensors) -> tuple[torch.Tensor, Tensors]:
-    """One buffer, and views of it with the shapes of `tensors`."""
+    """One buffer with pages like a receiver's, and views of it with the shapes of `tensors`."""
     sizes = [tensor.numel() for tensor in tensors.values()]
-    flat = torch.zeros(sum(sizes), dtype=DTYPE)
+    flat = torch.frombuffer(SharedMemory(sum(sizes) * DTYPE.itemsize).mapping, dtype=DTYPE).zero_()
     parts = torch.split(flat, sizes)
     return flat, {name: part.view_as(tensor) for (name, tensor), part in zip(tensors.items(), parts, strict=True)}
