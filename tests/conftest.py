@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def cache_folder(_spare_the_users_cache, monkeypatch):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores Ctrl-C.
     if hasattr(config, "workerinput"):  # Under xdist, OpenMP's idle threads would spin on the other processes' cores.
         import torch
 

@@ -8,7 +8,7 @@ from tests.channels import PATIENCE_S, in_background
 from tests.faults.stage import SHORT_TIMEOUT_S
 from tests.fp8_shards import assert_holds, by_rows, load, weights, whole
 from tests.transports import on_each
-from weightsync import Receiver, Sender, SyncTimeout
+from weightsync import Receiver, Sender, SyncTimeout, TransportError
 from weightsync.quantiser import Job
 
 transport = on_each("tcp")
@@ -60,7 +60,7 @@ def test_it_is_named_and_no_version_has_its_old_maxima(stage, rank, fault):
 
         if fault == "freeze":
             trainers[rank].thaw()
-            with pytest.raises(SyncTimeout):
+            with pytest.raises((SyncTimeout, TransportError)):  # It may first hear that the survivor has left.
                 trainers[rank].call("finish_sync")
         else:
             trainers = stage.cast(stage.group("trainer", 3), Trainer)

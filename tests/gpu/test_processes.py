@@ -133,7 +133,7 @@ def start_trainer(device, store, address):
     stack.enter_context(pytest.MonkeyPatch.context()).setattr(actor, "Sender", partial(ws.Sender, store=store))
     _kept["actor"] = trainer = actor.Trainer(0, dp=1, fsdp=1, device=device, threads=1)
     options = {"learning_rate": 1e-2, "seed": 0, "timeout_s": PATIENCE_S, "silence_s": PATIENCE_S}
-    trainer.start(address, tiny_model(), resume=None, channel="policy", transport="auto", **options)
+    trainer.start(address, tiny_model(), resume=None, archive=None, channel="policy", transport="auto", **options)
     stack.callback(_clear_sharding_prop_cache)  # It would hand the worker's next group this one's mesh.
     stack.callback(torch.distributed.destroy_process_group)
     stack.callback(trainer._sender.close)

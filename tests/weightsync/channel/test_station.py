@@ -187,13 +187,9 @@ def interrupted_in(waiting):
         eventually(is_asleep)
         os.kill(os.getpid(), signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt, daemon=True).start()
-            yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt, daemon=True).start()
+        yield
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -368,11 +368,9 @@ def test_ctrl_c_during_a_read_that_hangs_leaves_the_folder_as_it_was(run, tmp_pa
 
     monkeypatch.setattr(exporting, "FILE_BYTES", 1)
     after("read", monkeypatch, lambda: monkeypatch.setattr(Objects, "get_range", hang))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     try:
         run("export", tmp_path / "archive", folder, status=130)
     finally:
-        signal.signal(signal.SIGINT, handler)
         is_over.set()
     assert folder.exists() == existed and not list(folder.glob("*"))
 

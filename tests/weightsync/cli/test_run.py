@@ -85,6 +85,7 @@ def test_a_job_goes_on_from_its_archive_and_leaves_its_last_version_there(start_
     torch.testing.assert_close(exported.state_dict(), saved.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_local_job_listens_on_loopback_tells_of_a_restart_and_ends_with_ctrl_c(start_locally, tmp_path):
     import psutil
 
@@ -122,6 +123,7 @@ def is_alive(process):
     return False
 
 
+@pytest.mark.slow
 def test_ray_job_submit(ray_head, ray_namespace, tmp_path):
     import ray
 

@@ -22,6 +22,7 @@ def tiny(max_staleness=1, **trainer):
     return config, prepare(config)
 
 
+@pytest.mark.slow
 def test_of_two_jobs_on_one_cluster_only_the_one_that_swaps_learns(ray_namespace, tmp_path):
     class NeverSwaps(Rollout):
         def swap(self, min_version=None):

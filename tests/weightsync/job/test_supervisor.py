@@ -79,6 +79,7 @@ def signal_after_step(trainer, victim, number):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_job_outlives_its_actors(ray_namespace, tmp_path):
     armed = tmp_path / "armed"
 
