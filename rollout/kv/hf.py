@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import ArrayLike
 from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from weightsync.rollout.kv.cache import KVCache
 from weightsync.rollout.kv.errors import OutOfPages
@@ -16,6 +17,12 @@ from weightsync.rollout.kv.prefiller import Prefiller
 
 def cache_for(model: PreTrainedModel, *, pages: int, page_tokens: int = 16) -> KVCache:
     config = model.config.get_text_config()
+    for number, layer in enumerate(DynamicCache(config=config).layers):
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            raise ValueError(
+                f"layer {number} of this model keeps other state than keys and values ({type(layer).__name__}), "
+                "which pages cannot carry; prefill and decode it in one process"
+            )
     return KVCache.allocate(
         layers=config.num_hidden_layers,
         pages=pages,

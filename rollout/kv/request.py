@@ -19,7 +19,10 @@ class Prefill(NamedTuple):
 
 
 class Request:
-    """Made by `Decoder.ask`. The caller has `pages` until `release`, also if the request fails."""
+    """Made by `Decoder.ask`. The caller has `pages` until `release`, also if the request fails.
+
+    `release` frees them, so `pool.free` them only after a `pool.hold` of your own.
+    """
 
     def __init__(self, id: str, prefiller: str, pages: Ints, release: Callable[["Request"], None]) -> None:
         self.id, self.prefiller, self.pages = id, prefiller, pages

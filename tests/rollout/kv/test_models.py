@@ -128,6 +128,16 @@ def test_a_model_with_a_layer_that_caches_nothing_sends_no_stale_pages(local):
     kv.assert_all_free(prefiller)
 
 
+@pytest.mark.parametrize("kind", ["Mamba", "Jamba", "FalconH1", "Qwen3Next"])
+def test_a_model_with_recurrent_state_gets_no_cache(kind):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            getattr(transformers, f"{kind}Config")(num_hidden_layers=1)
+        )
+    with pytest.raises(ValueError, match="layer 0 of this model keeps other state"):
+        hf.cache_for(model, pages=1)
+
+
 def test_a_job_that_cannot_be_prefilled_takes_no_page(local):
     cache = hf.cache_for(model := tiny(), pages=1)
     prefiller, request = local.prefiller(cache), local.decoder(hf.cache_for(model, pages=1)).ask([1], version=1)
