@@ -248,6 +248,9 @@ void ws_endpoint_close(ws_fabric *f, ws_endpoint *e) {
 
 int ws_fabric_drain(ws_fabric *f, int timeout_ms) {
     struct fi_cq_data_entry entries[32];
+    /* When a connection ends before its first byte, the provider reads errno, which nothing has set. If that is an old
+     * EAGAIN, it stops watching the socket and never closes it (xnet_cm.c). */
+    errno = 0;
     ssize_t count = timeout_ms ? fi_cq_sread(f->cq, entries, 32, NULL, timeout_ms) : fi_cq_read(f->cq, entries, 32);
     if (count == -FI_EAVAIL) {
         WITH_ROOM(struct fi_cq_err_entry) entry = {0};

@@ -3,6 +3,8 @@
 import mmap
 import os
 import random
+import socket
+import struct
 import subprocess
 import sys
 import time
@@ -311,3 +313,14 @@ def test_shared_memory_is_not_handed_to_another_user():
         pytest.skip("this user namespace has only one user")
     assert "Permission denied" in run.stdout
     assert not any(memoryview(memory.mapping))
+
+
+def test_tcp_lets_go_of_a_connection_that_ends_before_its_first_byte():
+    """As that of a link does, if it is closed while it connects."""
+    with Engine(require("tcp")) as engine:
+        port, host = struct.unpack_from("!2xH4s", bytes.fromhex(engine.mailbox.doors[0].address))
+        for _ in range(20):
+            with socket.create_connection((socket.inet_ntoa(host), port), PATIENCE_S) as connection:
+                time.sleep(0.01)  # The progress thread falls asleep.
+                connection.shutdown(socket.SHUT_WR)
+                assert connection.recv(1) == b""
