@@ -45,7 +45,7 @@ test-gpu: .venv/dev.done build/native.done
 test-vllm: libfabric build/headers.sum
 	@[ -x "$(VLLM)/bin/python" ] || { echo "error: set VLLM to a virtual environment that has vLLM" >&2; exit 1; }
 	scripts/overlay-venv $(VLLM)/bin/python build/vllm
-	build/vllm/bin/python -m pip install --quiet peft trl 'ray[default]'
+	build/vllm/bin/python -m pip install --quiet peft 'trl>=1.20,<1.22' 'ray[default]'
 	-build/vllm/bin/python -m tests.vllm.download
 	scripts/isolate build/vllm/bin/python -m pytest --confcutdir=tests/vllm tests/vllm $(ARGS)
 

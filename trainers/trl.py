@@ -1,7 +1,7 @@
 """TRL's trainers, syncing through a Sender in place of their own gather and broadcast.
 
 It takes a subclass, not just a callback: in server mode TRL's constructor opens an NCCL group with vLLM. What is
-replaced here is private to TRL, and tested with 1.20.
+replaced here is private to TRL, and tested with 1.20 and 1.21.
 """
 
 import time
@@ -12,6 +12,7 @@ from functools import partial
 from importlib import import_module
 from inspect import signature
 from typing import Any, Protocol, TypeVar, cast
+from unittest.mock import DEFAULT, patch
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
@@ -196,13 +197,11 @@ def _sync_and_swap(sync: Callable[[], SyncReport], follower: _Follower) -> SyncR
 def _without_nccl() -> Iterator[None]:
     client = import_module("trl.generation.vllm_client").VLLMClient
     _require(client, "init_communicator")
-    original, client.init_communicator = client.init_communicator, lambda *_, **__: None
-    try:
+    # From 1.21 the constructor only checks that NCCL would work, and leaves the group to `sync_weights`.
+    with patch.multiple(client, create=True, init_communicator=DEFAULT, _check_weight_transfer=DEFAULT):
         yield
-    finally:
-        client.init_communicator = original
 
 
 def _require(owner: object, *names: str) -> None:
     if missing := [name for name in names if not hasattr(owner, name)]:
-        raise WeightSyncError(f"this TRL has no `{missing[0]}`, which weightsync replaces; install trl 1.20")
+        raise WeightSyncError(f"this TRL has no `{missing[0]}`, which weightsync replaces; install trl 1.21")
