@@ -96,12 +96,13 @@ class Cluster:
                 assert (synced.delivered, tuple(synced.failed)) == (("near",), FAR_MODES), synced
             assert self._get(self._near.swap.remote(synced.version)) == (synced.version, synced.step)
         for mode, swap in swaps.items():
+            # If the link is back before the swap gives up, the near replica lends its version. Never the broken one.
             try:
-                served = self._get(swap)
+                self._get(swap)
+                expected = synced
             except WeightSyncError:
-                assert self._get(self._far[mode].serve.remote()) == (before.version, before.step)
-            else:
-                raise AssertionError(f"replica {mode!r} swapped to {served}, which never reached it")
+                expected = before
+            assert self._get(self._far[mode].serve.remote()) == (expected.version, expected.step), mode
 
     def _await_version_in_place(self):
         rollout = self._far["inplace"]
