@@ -9,18 +9,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from weightsync import claims, plan
+from weightsync import plan
 from weightsync._native.copies import Copies
 from weightsync._native.kernels import Digester
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
-from weightsync.digests import Reader, Readings
 from weightsync.errors import TransportError, WeightSyncError
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import row_products
 from weightsync.protocol.messages import Failure, Offer
 from weightsync.protocol.node import name_ranks
 from weightsync.rollout.modes import Memory, locate
+from weightsync.verify import claims
+from weightsync.verify.digests import Reader, Readings
 
 logger = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ from concurrent.futures import Future
 from functools import cached_property
 from weakref import WeakKeyDictionary, ref
 
-from weightsync import claims, metrics, notes
+from weightsync import metrics
 from weightsync._native.copies import ITEMSIZES
 from weightsync.archive.settings import Archive
 from weightsync.channel.station import FAREWELL_S, Station
 from weightsync.channel.worker import Worker
+from weightsync.deltas import notes
 from weightsync.engine import Descriptor, Region
 from weightsync.engine.gpus import Mark
 from weightsync.protocol.messages import Failure, Offer, immediate
@@ -21,6 +22,7 @@ from weightsync.rollout.loading.mail import Label
 from weightsync.rollout.loading.stored import Filler
 from weightsync.rollout.modes import Buffers, Memory
 from weightsync.rollout.streams import Streams
+from weightsync.verify import claims
 from weightsync.weights import Watch
 
 

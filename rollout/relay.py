@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from weightsync import notes
 from weightsync.channel.descriptors import LINKS_PER_ROUTE
+from weightsync.deltas import notes
 from weightsync.engine import Batch, Descriptor, DeviceMemory, Engine, Link, SharedMemory
 from weightsync.errors import TransportError
 from weightsync.rollout.modes import Memory

@@ -1,4 +1,4 @@
-"""The rollout's side of streams (notes.py): it applies patches, awaits and checks dense pieces, and passes both on."""
+"""The rollout's side of streams (deltas/notes.py): it applies patches, checks dense pieces, and passes both on."""
 
 import logging
 import threading
@@ -8,14 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from weightsync import notes
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
-from weightsync.deltas import Patcher
+from weightsync.deltas import Patcher, notes
+from weightsync.deltas.notes import Ask, Kind, Note
 from weightsync.engine import Descriptor, Link
 from weightsync.engine.link import join
 from weightsync.errors import TransportError
-from weightsync.notes import Ask, Kind, Note
 from weightsync.protocol.messages import Failure, Offer, immediate
 from weightsync.rollout.modes import Memory
 from weightsync.rollout.relay import Relay

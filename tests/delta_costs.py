@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from tests.patches import BLOCK_BYTES, flat
-from weightsync import notes
 from weightsync._native import deltas as native
 from weightsync.bench.fleet.changes import scan_over_memcpy
-from weightsync.deltas import Baseline
+from weightsync.deltas import Baseline, notes
 from weightsync.engine import Engine, SharedMemory
 from weightsync.plan import pieces as cutting
 

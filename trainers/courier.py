@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
+from weightsync.deltas.notes import ANSWER_PREFIX, Ask
 from weightsync.engine import Link
 from weightsync.errors import TransportError
-from weightsync.notes import ANSWER_PREFIX, Ask
 from weightsync.protocol.messages import Failure, Write
 from weightsync.trainers.errand import Errand
 from weightsync.trainers.paths import Plain

@@ -13,6 +13,7 @@ import numpy as np
 from weightsync._native.blocks import BlockBoxes
 from weightsync.channel.station import Station
 from weightsync.errors import PlanError
+from weightsync.fp8.quantiser import Job, Quantiser
 from weightsync.manifest import Ints, Manifest
 from weightsync.places import Place
 from weightsync.plan.boxes import Boxes
@@ -20,7 +21,6 @@ from weightsync.plan.quantised import SCALE_BYTES
 from weightsync.plan.stock import Duty
 from weightsync.plan.trades import Trade
 from weightsync.protocol.node import name_ranks
-from weightsync.quantiser import Job, Quantiser
 from weightsync.trainers.errand import Errand
 from weightsync.trainers.exchange import Exchange, Maxima
 from weightsync.trainers.placement import Placement

@@ -1,15 +1,14 @@
-"""The trainer's side of streams (notes.py): one route, piece by piece, as patches or dense."""
+"""The trainer's side of streams (deltas/notes.py): one route, piece by piece, as patches or dense."""
 
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from weightsync import notes
-from weightsync.deltas import Voucher
+from weightsync.deltas import Voucher, notes
+from weightsync.deltas.notes import Ask, Kind, Note
 from weightsync.engine import Batch, Descriptor, Link
 from weightsync.engine.link import join
-from weightsync.notes import Ask, Kind, Note
 from weightsync.protocol.messages import Write
 from weightsync.trainers.scanning import Cut, Patches, Section
 from weightsync.trainers.shift import Shift

@@ -9,12 +9,10 @@ from functools import partial
 from itertools import starmap
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from weightsync import claims
 from weightsync._native.copies import Copies
 from weightsync._native.kernels import Digester
 from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
-from weightsync.digests import Reader, Readings
 from weightsync.engine import Link
 from weightsync.errors import WeightSyncError
 from weightsync.manifest import Ints, Manifest
@@ -26,6 +24,8 @@ from weightsync.trainers.courier import Courier
 from weightsync.trainers.errand import Errand
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.routes import Replica, Routes
+from weightsync.verify import claims
+from weightsync.verify.digests import Reader, Readings
 
 
 @dataclass(eq=False)

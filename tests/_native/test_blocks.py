@@ -10,7 +10,7 @@ import torch
 from tests.blocks import SENTINEL, around_ties, box_of, one_nan, quantised, random_case
 from weightsync._native.blocks import BOX
 from weightsync.errors import TransportError
-from weightsync.quantiser import Quantiser
+from weightsync.fp8.quantiser import Quantiser
 
 NO_BOXES = np.zeros(0, BOX)
 # 8388608 tries them all, which takes a minute or two.

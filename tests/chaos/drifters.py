@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from weightsync import Receiver, Sender, Shard, TransportError, WeightSyncError, notes
+from weightsync import Receiver, Sender, Shard, TransportError, WeightSyncError
+from weightsync.deltas import notes
 from weightsync.engine import Link
 
 

@@ -9,7 +9,7 @@ from tests.faults.stage import SHORT_TIMEOUT_S
 from tests.fp8_shards import assert_holds, by_rows, load, weights, whole
 from tests.transports import on_each
 from weightsync import Receiver, Sender, SyncTimeout, TransportError
-from weightsync.quantiser import Job
+from weightsync.fp8.quantiser import Job
 
 transport = on_each("tcp")
 

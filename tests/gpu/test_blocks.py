@@ -9,7 +9,7 @@ from tests.gpu.rigs import Emulated
 from weightsync._native.blocks import BOX
 from weightsync.engine.device import block_table
 from weightsync.errors import TransportError
-from weightsync.quantiser import Quantiser
+from weightsync.fp8.quantiser import Quantiser
 
 NO_BOXES = np.zeros(0, BOX)
 

@@ -25,7 +25,7 @@ class Patch(NamedTuple):
 
 
 class Note(NamedTuple):
-    """As in `weightsync.notes`. The body is a base and a chain, a patch, a piece's cell, or nothing."""
+    """As in `weightsync.deltas.notes`. The body is a base and a chain, a patch, a piece's cell, or nothing."""
 
     kind: str
     attempt: int

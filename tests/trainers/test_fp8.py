@@ -32,7 +32,7 @@ from tests.trainers.test_sender_models import address as address
 from tests.trainers.test_sender_models import mesh_of, step, wiped
 from tests.weightsync.weights.reference import saved, tiny
 from weightsync.dryrun.live import forecast_channel
-from weightsync.quantiser import Job
+from weightsync.fp8.quantiser import Job
 from weightsync.shard import with_scales
 
 

@@ -9,7 +9,7 @@ import weightsync as ws
 from tests.channels import PATIENCE_S, blank, deliver, eventually, in_background, split
 from tests.channels import channel as channel
 from tests.drift import assert_holds, load, nbytes, nudge
-from weightsync import notes
+from weightsync.deltas import notes
 from weightsync.engine import MAX_MESSAGE_BYTES, Link
 from weightsync.rollout.streams import Streams
 from weightsync.trainers import streaming

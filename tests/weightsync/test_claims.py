@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from weightsync import Shard, WeightSyncError, claims
+from weightsync import Shard, WeightSyncError
 from weightsync.engine import MAX_MESSAGE_BYTES
 from weightsync.layout import Layout
+from weightsync.verify import claims
 
 WANTED = Layout.packed([Shard("w", torch.zeros(4, 6), (8, 6), (2, 0))]).manifest
 WHOLE = [0, 2, 0, 4, 6, -12345]

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from weightsync import TransportError, notes
-from weightsync.deltas import MAX_PATCH_BYTES
+from weightsync import TransportError
+from weightsync.deltas import MAX_PATCH_BYTES, notes
 from weightsync.engine import MAX_MESSAGE_BYTES
 
 

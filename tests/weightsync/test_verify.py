@@ -22,13 +22,14 @@ from tests.channels import (
     trained,
 )
 from tests.channels import channel as channel
-from weightsync import claims, plan
+from weightsync import plan
 from weightsync._native import kernels
 from weightsync._native.copies import COPY
 from weightsync.engine import Batch, Link
 from weightsync.plan.parts import Part
 from weightsync.rollout.audit import Checklist
 from weightsync.trainers import witness
+from weightsync.verify import claims
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -23,10 +23,10 @@ from weightsync.archive.target import Memory, Target
 from weightsync.archive.windows import Contents, Reading, Stage, Window, joined
 from weightsync.engine import Segments
 from weightsync.errors import ArchiveError, PlanError
+from weightsync.fp8.quantiser import Quantiser
 from weightsync.layout import Layout
 from weightsync.manifest import Manifest
 from weightsync.places import main_place
-from weightsync.quantiser import Quantiser
 from weightsync.shard import Shard, with_scales
 
 __all__ = ["Loaded", "Reader", "Record"]

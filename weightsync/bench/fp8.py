@@ -15,7 +15,7 @@ from weightsync.bench.errors import BenchError
 from weightsync.bench.target import Target
 from weightsync.bench.timing import Timing
 from weightsync.fp8 import BLOCK
-from weightsync.quantiser import ALIGNMENT, Quantiser
+from weightsync.fp8.quantiser import ALIGNMENT, Quantiser
 
 SOURCES = ("bfloat16", "float32")
 # torch is timed on whole tensors, and on strips whose temporaries stay in the cache. Its fastest counts.

@@ -5,11 +5,12 @@ import numpy as np
 from weightsync._native import copies as records
 from weightsync._native.copies import Copies
 from weightsync.engine.device import chunks
-from weightsync.notes import MAX_COPIES
 
 # Each hop of a chain delays a version by one piece, and each piece costs some Python.
 PIECES_PER_ROUTE = 64
 MIN_PIECE_BYTES, MAX_PIECE_BYTES = 256 << 10, 8 << 20
+# So that a piece's copies fit in one message to a relay even if they do not deflate.
+MAX_COPIES = 512
 
 
 def piece_bytes(route_bytes: int) -> int:

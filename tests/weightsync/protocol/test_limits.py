@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.weightsync.protocol.bench import Bench, peer
-from weightsync import notes
 from weightsync._native.engine import MAX_ADDRESS_BYTES
+from weightsync.deltas import notes
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.engine.descriptor import MAX_DESCRIPTOR_BYTES
 from weightsync.errors import WeightSyncError

@@ -6,7 +6,7 @@ last note has been dealt with. A relay passes every note on unchanged. Each star
     "NOTES", kind u8, attempt u8, trainer rank u16, number u32, version u64
 
     START   the base version u64, then as JSON the regions of the chain, from the first replica on
-    PATCH   patches (deltas/) to apply to the base, each after its length u32
+    PATCH   patches to apply to the base, each after its length u32
     DENSE   a piece has been written, with the immediate `piece_immediate`. For a relay, its copies follow, deflated
     END     nothing
     CHECK   in a chain, patches that change nothing, like PATCH. They are applied to the dense pieces before them
@@ -26,10 +26,9 @@ from pydantic import TypeAdapter, ValidationError
 from weightsync._native.copies import COPY, Copies
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.errors import TransportError
+from weightsync.plan.pieces import MAX_COPIES
 
 PREFIX, ANSWER_PREFIX = b"NOTES", b"TAKEN"
-# So that a piece's copies fit in a note even if they do not deflate.
-MAX_COPIES = 512
 MAX_PIECES = 1 << 18
 
 _HEADER = struct.Struct("<5sBBHIQ")
