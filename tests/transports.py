@@ -34,6 +34,11 @@ def require(name, wiring=None):
     return name
 
 
+def rails_of(link):
+    """How many it is using."""
+    return 0 if link.broken.done() else len(link._rails.ready)
+
+
 def on_each(*wirings):
     """A `transport` fixture."""
 

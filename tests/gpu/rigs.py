@@ -23,6 +23,7 @@ class Emulated:
     def installed(self):
         with (
             mock.patch.object(gpus, "holding", emulation.holding),
+            mock.patch("weightsync.rollout.kv.memory._gpu_of", emulation.holding),
             mock.patch("weightsync.engine.device.block_stream.of", lambda device: device.blocks),
         ):
             yield self

@@ -11,7 +11,7 @@ from tests.transports import on_each
 from weightsync import WeightSyncError, doctor
 from weightsync.doctor import gpu as check
 from weightsync.doctor.child import Outcome
-from weightsync.engine import gpus
+from weightsync.engine.logs import warn_once
 
 transport = on_each("shm", "tcp", "efa-shuffled")
 
@@ -44,7 +44,7 @@ def examine(emulated, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    gpus.log_once.cache_clear()
+    warn_once.cache_clear()
     return examine
 
 

@@ -14,7 +14,7 @@ from tests.channels import channel as channel
 from tests.gpu.rigs import RIGS, Real
 from tests.gpu.test_sync import get, put
 from weightsync.engine import Descriptor, DeviceMemory, Engine
-from weightsync.trainers import group
+from weightsync.channel.store import serve
 
 NBYTES = 3 << 20
 
@@ -24,7 +24,7 @@ _kept = {}  # By a worker, between its calls.
 def open_writer(rig, descriptor):
     _kept["stack"] = stack = ExitStack()
     _kept["gpu"] = stack.enter_context(RIGS[rig]().installed())
-    _kept["link"] = stack.enter_context(Engine("shm")).connect(Descriptor.model_validate_json(descriptor))
+    _kept["link"] = stack.enter_context(Engine("shm")).connect(Descriptor.from_json(descriptor))
 
 
 def write(value):
@@ -48,7 +48,7 @@ def test_another_process_stores_straight_into_device_memory_which_can_be_given_u
     with Engine("shm") as engine:
         memory = DeviceMemory(NBYTES, gpu.device)
         region = engine.register(memory)
-        writer.submit(open_writer, rig, region.descriptor.model_dump_json()).result()
+        writer.submit(open_writer, rig, region.descriptor.to_json()).result()
         for value in (1, 2):
             written = writer.submit(write, value)
             engine.counter.wait(value, timeout=PATIENCE_S)
@@ -163,7 +163,7 @@ def test_the_trainer_and_the_rollout_of_the_job(workers, device):
     def on(worker, method, *arguments, **options):
         return workers[worker].submit(call, method, arguments, options).result()
 
-    host, history = group.host_store("127.0.0.1"), []
+    host, history = serve("127.0.0.1", 0), []
     store = f"{host.host}:{host.port}"
     try:
         starts = workers[0].submit(start_trainer, device, store, (host.host, host.port))

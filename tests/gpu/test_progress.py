@@ -1,12 +1,9 @@
-import torch
-
 from tests.gpu.rigs import PATIENCE_S
-from weightsync.engine import Progress, Watcher, gpu_of
+from weightsync.engine import Progress, Watcher
 
 
 def test_the_word_rises_after_the_work_on_the_stream(gpu):
-    assert gpu_of(torch.zeros(1)) is None
-    progress = Progress(gpu_of(gpu.put(torch.zeros(1))))
+    progress = Progress(gpu.device)
     with Watcher(progress.word) as watcher:
         for values in [(1, 2), (4096, 4097, 20_000), (20_001,)]:  # Across its tables.
             before = watcher.value

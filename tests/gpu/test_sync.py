@@ -29,7 +29,7 @@ from tests.transports import on_each
 from weightsync.channel import station
 from weightsync.engine import gpus
 from weightsync.engine.device import reading
-from weightsync.rollout.audit import Checklist
+from weightsync.rollout.verification import Checklist
 
 transport = on_each("shm", "tcp", "efa-shuffled")
 
@@ -176,12 +176,12 @@ def test_modes_that_cannot_work_say_so(channel, gpu):
 def test_the_engine_is_told_of_the_gpu(channel, gpu, monkeypatch):
     told, engine = [], station.Engine
     monkeypatch.setattr(
-        station, "Engine", lambda *args, **options: told.append(options["gpu"]) or engine(*args, **options)
+        station, "Engine", lambda *args, **options: told.append(options["device"]) or engine(*args, **options)
     )
     channel.sender(put(gpu, trained(0), ["bias"]))
     channel.receiver(put(gpu, blank()))
     channel.receiver(blank())
-    assert told == [gpu.device.pci_address] * 2 + [None]
+    assert told == [gpu.device] * 2 + [None]
 
 
 def test_a_broken_sync_gives_the_spare_up_even_while_there_is_no_memory_for_another(channel, emulated, monkeypatch):
@@ -219,7 +219,7 @@ def test_an_idle_sender_lets_go_of_a_dead_replicas_memory_and_a_closed_one_of_it
     receiver.swap(sender.sync_async().result(PATIENCE_S).version)
     assert len(allocations() - before) == len(emulated.device.mappings) - 1 == 2
     receiver._station.engine.close()  # As when its process dies.
-    receiver._landing.close()
+    receiver._spare.close()
     eventually(lambda: len(emulated.device.mappings) == 1)
     eventually(lambda: len(allocations() - before) == 1)
     sender.close()

@@ -237,7 +237,7 @@ def test_a_pin_that_is_closed_outlasts_the_write_that_reads_through_it(emulated_
     pin.close()
     assert torch.equal(ends.landed(tensor, 1), source)
     written.result(PATIENCE_S)
-    assert pin not in ends.source._open
+    assert pin._pinned not in ends.source._core.open
 
 
 def test_a_replay_plans_allocates_and_registers_nothing(emulated_ends):

@@ -9,6 +9,7 @@ import resource
 import socket
 import struct
 from contextlib import ExitStack
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 
 import numpy as np
@@ -18,8 +19,8 @@ from tests.rdma.rig import PATIENCE_S, Route, descriptors, eventually, pinned_by
 from weightsync import TransportError
 from weightsync._native import engine as native
 from weightsync.engine import MAX_MESSAGE_BYTES, Engine, barrier, region
-from weightsync.engine.engine import _RECEIVE_BYTES
 from weightsync.engine.memory import Stretch
+from weightsync.engine.transports import RECEIVE_BYTES
 
 MIB = 1 << 20
 NOBODY = 65534
@@ -45,7 +46,7 @@ def test_too_little_locked_memory_is_explained_and_auto_falls_back(engine, child
         logging.getLogger("weightsync").addHandler(log := BufferingHandler(100))
         with Engine() as auto:
             # As if the peer were another user's, which rules shm out.
-            remote = auto.mailbox.model_copy(update={"scope": auto.scope + "0"})
+            remote = replace(auto.mailbox, scope=auto.mailbox.scope + "0")
             links = [auto.connect(remote) for _ in range(2)]
             barrier(links, imm=1).result(PATIENCE_S)
             pipe.send(([link.transport for link in links], [record.getMessage() for record in log.buffer]))
@@ -102,12 +103,12 @@ def test_many_links_lock_no_more_at_their_target_and_a_flood_loses_nothing(engin
     eventually(lambda: messages.qsize() == 300)
     assert queue_pairs() == 301
     # A real NIC's queue pairs lock a page or two each.
-    assert pinned_bytes() - before <= _RECEIVE_BYTES + 301 * 2 * mmap.PAGESIZE
+    assert pinned_bytes() - before <= RECEIVE_BYTES + 301 * 2 * mmap.PAGESIZE
 
 
 def test_a_gpu_that_the_nic_cannot_reach_is_not_direct_and_cannot_be_pinned(engine):
     """To a kernel without peermem, a GPU's addresses are just such a stretch without pages."""
-    [port] = engine()._ports.values()
+    [port] = engine()._core.transports.ports.values()
     with mmap.mmap(-1, MIB) as reserved, socket.socket() as no_dmabuf:
         pointer = np.frombuffer(reserved, np.uint8).ctypes.data
         assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pointer), MIB, 0)
@@ -121,7 +122,7 @@ def test_a_gpu_that_the_nic_cannot_reach_is_not_direct_and_cannot_be_pinned(engi
 
 
 def call(stack, descriptor):
-    address = bytes.fromhex(descriptor.doors[0].address)
+    address = bytes.fromhex(descriptor._doors[0].address)
     port, host = int.from_bytes(address[2:4]), socket.inet_ntoa(address[4:8])
     assert host == descriptor.host == "127.0.0.1"
     return stack.enter_context(socket.create_connection((host, port), PATIENCE_S))
@@ -157,8 +158,8 @@ def test_callers_that_never_finish_their_card_are_bounded_and_keep_nobody_out(en
 def test_an_address_that_is_none_breaks_its_link(engine):
     source = engine()
     for address in "", "02", "00" * 16, "ff" * 64:
-        door = source.mailbox.doors[0]._replace(address=address)
-        link = source.connect(source.mailbox.model_copy(update={"doors": (door,)}))
+        door = source.mailbox._doors[0]._replace(address=address)
+        link = source.connect(replace(source.mailbox, _doors=(door,)))
         assert "family" in str(link.send(b"x").exception(PATIENCE_S))
 
 

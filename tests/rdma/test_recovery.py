@@ -1,17 +1,19 @@
 """Queue pairs that really fail."""
 
 from concurrent.futures import wait
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tests.rdma.rig import PATIENCE_S, Route, eventually, indirect, queue_pairs
+from tests.transports import rails_of
 
 
 def test_a_remote_access_error_breaks_that_link_alone(engine):
     source, target = engine(), engine()
     route = Route(source, target).check()
-    wrong = source.connect(route.region.descriptor.model_copy(update={"nbytes": 1 << 20}))
+    wrong = source.connect(replace(route.region.descriptor, nbytes=1 << 20))
     # The NIC's refusal races the peer's word that its queue pair has failed.
     error = str(wrong.write(bytes(1000), route.landed.nbytes - 999, imm=1).exception(PATIENCE_S))
     assert "left its region" in error or "queue pair failed" in error
@@ -100,15 +102,15 @@ def test_links_that_die_in_the_middle_of_a_frame_give_their_receives_back(cable,
 @pytest.mark.parametrize(("ours", "theirs"), [((0,), (0, 1)), ((0, 1), (1,))])
 def test_the_two_ends_may_have_different_numbers_of_rails(engine, ours, theirs):
     route = Route(engine(*ours), engine(*theirs), nbytes=(1 << 20) + 1).check()
-    eventually(lambda: route.link.rails == 2)
+    eventually(lambda: rails_of(route.link) == 2)
     route.check()
 
 
 def test_a_new_link_does_without_a_rail_that_has_failed(cable, engine):
     source, target = engine(0), engine(0, 1)
     route = Route(source, target)
-    eventually(lambda: route.link.rails == 2)
+    eventually(lambda: rails_of(route.link) == 2)
     cable.lose_packets()
     assert route.link.write(route.values, imm=1).exception(PATIENCE_S)
-    assert Route(source, target).check().link.rails == 1
+    assert rails_of(Route(source, target).check().link) == 1
     assert target.counter.arrived(1) == 0

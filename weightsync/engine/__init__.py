@@ -7,13 +7,11 @@ with Engine() as target, Engine() as source:
     target.counter.wait(7, timeout=5)
 """
 
-from weightsync._native.copies import COPY
-from weightsync._native.engine import MAX_MESSAGE_BYTES
-from weightsync.engine.counter import ImmCounter, Share, split
+from weightsync.engine.counter import ImmCounter, Share
 from weightsync.engine.descriptor import Descriptor
-from weightsync.engine.engine import TRANSPORTS, Engine, Transports
-from weightsync.engine.link import Batch, Link, Pages, barrier, scatter
-from weightsync.engine.memory import DeviceMemory, Segments, SharedMemory, gpu_of
+from weightsync.engine.engine import Engine
+from weightsync.engine.link import COPY, MAX_MESSAGE_BYTES, Batch, Link, Pages, barrier, scatter
+from weightsync.engine.memory import DeviceMemory, Segments, SharedMemory
 from weightsync.engine.progress import Progress
 from weightsync.engine.region import Pin, Region
 from weightsync.engine.watcher import Watcher
@@ -21,7 +19,6 @@ from weightsync.engine.watcher import Watcher
 __all__ = [
     "COPY",
     "MAX_MESSAGE_BYTES",
-    "TRANSPORTS",
     "Batch",
     "Descriptor",
     "DeviceMemory",
@@ -35,10 +32,7 @@ __all__ = [
     "Segments",
     "Share",
     "SharedMemory",
-    "Transports",
     "Watcher",
     "barrier",
-    "gpu_of",
     "scatter",
-    "split",
 ]

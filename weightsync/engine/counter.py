@@ -4,8 +4,8 @@ import os
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import dataclass
 from operator import index
-from typing import NamedTuple
 
 from weightsync._native import engine as native
 from weightsync.engine.dispatcher import Dispatcher
@@ -13,21 +13,46 @@ from weightsync.engine.limits import explain
 from weightsync.errors import SyncTimeout, TransportError
 
 
-class Share(NamedTuple):
-    """Part of one count. The writes that carry all its parts, to one engine, count once together."""
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Part of one count, to give to one write as its `imm`. The writes that carry all the parts count once together.
+
+    They must go to one engine, which need not know how many they are. Do not send a share again after a failure.
+    Made by `Share.whole`.
+    """
 
     imm: int
-    group: int
+    """The immediate that is counted."""
     weight: int
+    """The count is full when the weights that have arrived add up to that of the whole."""
+    _group: int
+
+    @staticmethod
+    def whole(imm: int) -> "Share":
+        """One new count of `imm`, to be divided."""
+        return Share(checked(imm), native.WHOLE, int.from_bytes(os.urandom(8)))
+
+    def split(self, parts: int) -> "list[Share]":
+        """Divides it evenly."""
+        if not 0 < parts <= self.weight:
+            raise ValueError(f"this count can be split into 1 to {self.weight} parts, not {parts}")
+        each, rest = divmod(self.weight, index(parts))
+        return [Share(self.imm, each + (part < rest), self._group) for part in range(parts)]
+
+    def part(self, weight: int) -> "Share":
+        """That much of it, for writes whose number is not known in advance. The parts must add up to its own weight."""
+        if not 0 < index(weight) <= self.weight:
+            raise ValueError(f"a part of this count can weigh 1 to {self.weight}, not {weight}")
+        return Share(self.imm, index(weight), self._group)
 
 
 def split(imm: int | Share, parts: int) -> list[Share]:
-    """Divides one count of `imm` among several writes. The receiver need not know how many they are."""
-    imm, group, weight = imm if isinstance(imm, Share) else (checked(imm), int.from_bytes(os.urandom(8)), native.WHOLE)
-    if not 0 < parts <= weight:
-        raise ValueError(f"this count can be split into 1 to {weight} parts, not {parts}")
-    each, rest = divmod(weight, index(parts))
-    return [Share(imm, group, each + (part < rest)) for part in range(parts)]
+    return (imm if isinstance(imm, Share) else Share.whole(imm)).split(parts)
+
+
+def signal_of(imm: int | Share | None) -> int | tuple[int, int, int] | None:
+    """As a native link takes it."""
+    return (imm.imm, imm._group, imm.weight) if isinstance(imm, Share) else imm
 
 
 def checked(imm: int) -> int:
@@ -41,6 +66,7 @@ class ImmCounter:
 
     An arrival is kept until an expectation consumes it. So a write may come before anybody waits for it, and one
     value serves round after round. Once a write has not landed whole, its immediate's counts fail until `forget`.
+    Made by `Engine`, as its `counter`.
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
@@ -52,7 +78,7 @@ class ImmCounter:
         return self._expect(imm, count)[1]
 
     def wait(self, imm: int, count: int = 1, *, timeout: float) -> None:
-        """Consumes `count` arrivals of `imm`. If they do not come in time, it consumes none.
+        """Consumes `count` arrivals of `imm`. After `timeout` seconds it raises `SyncTimeout`, and consumes none.
 
         This is the quickest way to hear of a write: the caller polls for a millisecond before it sleeps.
         """
@@ -71,17 +97,12 @@ class ImmCounter:
         """The arrivals of `imm` that nothing has consumed yet."""
         return self._dispatcher.hub.read(checked(imm))
 
-    def forget(self, imm: int) -> None:
-        """Drops the arrivals of `imm`, and fails its expectations."""
-        self._dispatcher.hub.forget(checked(imm))
-
-    def clear(self) -> None:
-        """Forgets every immediate."""
-        self._dispatcher.hub.clear()
-
-    def add(self, imm: int) -> None:
-        """Counts one arrival, for something that this process has had to finish itself."""
-        self._dispatcher.hub.add(checked(imm))
+    def forget(self, imm: int | None = None) -> None:
+        """Drops the arrivals of `imm`, or of every immediate, and fails their expectations."""
+        if imm is None:
+            self._dispatcher.hub.clear()
+        else:
+            self._dispatcher.hub.forget(checked(imm))
 
     def _sleep(self, imm: int, count: int, deadline: float, timeout: float) -> None:
         if self._dispatcher.is_calling:
@@ -104,6 +125,11 @@ class ImmCounter:
         ticket, future = self._dispatcher.issue(_void(imm))
         self._dispatcher.hub.expect(imm, count, ticket)
         return ticket, future
+
+
+def count_locally(counter: ImmCounter, imm: int) -> None:
+    """One arrival, for something that this process has had to finish itself."""
+    counter._dispatcher.hub.add(checked(imm))
 
 
 def _check(imm: int, count: int) -> None:

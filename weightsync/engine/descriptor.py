@@ -1,8 +1,9 @@
 """Descriptors: what travels from a region's owner to its writers."""
 
+from dataclasses import dataclass
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field, TypeAdapter
 
 from weightsync._native.engine import MAX_ADDRESS_BYTES
 
@@ -24,18 +25,35 @@ class Door(NamedTuple):
     """Whether this NIC can write the region without its owner's help."""
 
 
-class Descriptor(BaseModel):
-    """All that a peer needs to reach a region. Ship it with `model_dump_json` and `model_validate_json`."""
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """All that a peer needs to reach a region. It travels as JSON, alone or as a field of a pydantic model.
 
-    model_config = ConfigDict(frozen=True)
+    Made by `Engine.register`, as its region's `descriptor`.
+    """
 
     host: _Word
+    """The address on which the region's engine listens."""
     scope: _Word
-    """Equal for processes that can share memory."""
-    doors: tuple[Door, ...] = Field(max_length=16)
-    key: int = Field(ge=0, lt=1 << 64)
+    """Equal for regions whose processes can share memory."""
+    key: Annotated[int, Field(ge=0, lt=1 << 64)]
     """Unguessable, and never used for another region."""
-    nbytes: int = Field(ge=0, lt=1 << 62)
+    nbytes: Annotated[int, Field(ge=0, lt=1 << 62)]
+    """The region's length."""
+    _doors: Annotated[tuple[Door, ...], Field(max_length=16)]
 
-    def doors_of(self, transport: str) -> list[Door]:
-        return [door for door in self.doors if door.transport == transport]
+    def to_json(self) -> str:
+        """At most 1,000 bytes."""
+        return _JSON.dump_json(self).decode()
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Descriptor":
+        """Reads what `to_json` wrote. Anything else raises `ValueError`."""
+        return _JSON.validate_json(text)
+
+
+_JSON = TypeAdapter(Descriptor)
+
+
+def doors_of(descriptor: Descriptor, transport: str) -> list[Door]:
+    return [door for door in descriptor._doors if door.transport == transport]

@@ -2,9 +2,7 @@
 
 import errno
 import logging
-import os
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -59,7 +57,6 @@ class Dispatcher:
         self._pending: dict[int, _Future] = self.hub.pending
         self._thread = threading.Thread(target=self._run, name="weightsync-events", daemon=True)
         self._thread.start()
-        _ALL.add(self)
 
     @property
     def is_calling(self) -> bool:
@@ -73,9 +70,9 @@ class Dispatcher:
     def discard(self, ticket: int) -> None:
         self._pending.pop(ticket, None)
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool) -> None:
         self.hub.stop()
-        if not self.is_calling:
+        if wait and not self.is_calling:
             self._thread.join()
 
     def _run(self) -> None:
@@ -117,12 +114,3 @@ def _settle(future: _Future) -> None:
             future.set_result(None)
     except BaseException:  # A future itself logs only an `Exception`.
         logger.exception("a future's callback raised")
-
-
-def _disown_all() -> None:
-    for dispatcher in _ALL:
-        dispatcher.hub.refusal = "the engine belongs to the process that this one was forked from; make a new one here"
-
-
-_ALL = weakref.WeakSet[Dispatcher]()
-os.register_at_fork(after_in_child=_disown_all)

@@ -1,6 +1,5 @@
 """What the engine needs of a GPU, and the way to get one. Nothing of CUDA is imported until a CUDA tensor appears."""
 
-import functools
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,9 @@ if TYPE_CHECKING:
     import torch
 
     from weightsync.engine.memory import Stretch
+
+logger = logging.getLogger(__name__)
+"""Hears of each slower way that a GPU's bytes must take. The doctor listens to it."""
 
 Stream = NewType("Stream", object)
 Event = NewType("Event", object)
@@ -113,11 +115,6 @@ class Mark:
         """Like `wait`, for cleaning up: a GPU that has failed runs nothing any more."""
         with suppress(TransportError):
             self.wait()
-
-
-@functools.cache
-def log_once(message: str) -> None:
-    logging.getLogger(__name__).warning(message)
 
 
 def nap_s(since: float) -> float:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from weightsync._native import copies as records
 from weightsync._native import engine as native
@@ -19,9 +19,18 @@ from weightsync.engine.rails import Rails
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
+    from weightsync.engine.core import Core
     from weightsync.engine.device.cargo import Cargo
     from weightsync.engine.device.pump import Feed
-    from weightsync.engine.engine import Engine
+
+COPY = records.COPY
+"""The numpy dtype of a strided copy, for `Link.prepare`. Start from `np.zeros(count, COPY)`.
+
+`src` and `dst` are the first byte on each side. The first `ndim` entries (1 to 8) of `shape`, `src_strides` and
+`dst_strides` describe the box, outermost first and in bytes. Leave the other fields at zero.
+"""
+MAX_MESSAGE_BYTES = native.MAX_MESSAGE_BYTES
+"""The most that `Link.send` takes: 128 KiB."""
 
 _MEMORY_VIEW = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -31,6 +40,13 @@ _READ_ONLY = 0x100
 
 class Pages:
     """Places in a buffer or a region: page `i` starts at byte `offset + indices[i] * stride`."""
+
+    indices: NDArray[np.int64]
+    """The pages' numbers, in any order."""
+    stride: int
+    """The bytes from the start of one page to that of the next."""
+    offset: int
+    """The byte at which page 0 starts."""
 
     def __init__(self, indices: ArrayLike, stride: int, offset: int = 0) -> None:
         given = np.asarray(indices)
@@ -42,36 +58,38 @@ class Pages:
 
 
 class Link:
-    """A connection to one region. Made by `Engine.connect`.
+    """A connection to one region.
 
     Each operation's future finishes when the NIC has let go of its source. Only the receiver's count proves that it
     arrived. Messages keep their order, but writes may overtake each other.
 
     A source on a GPU is read after the work that is on the caller's current stream. The call does not wait for that.
+    Made by `Engine.connect`.
     """
 
-    def __init__(self, engine: "Engine", target: Descriptor, transport: str) -> None:
+    target: Descriptor
+    """The region that it writes."""
+    transport: str
+    """The one that it uses: "shm", "verbs", "efa" or "tcp"."""
+    broken: Future[None]
+    """Fails with the cause when the link's last rail breaks, or it is closed. To go on, connect again."""
+
+    def __init__(self, core: "Core", target: Descriptor, transport: str) -> None:
         self.target = target
         self.transport = transport
-        self._engine = engine
-        self._rails = Rails(engine, target, transport)
+        self._core = core
+        self._rails = Rails(core, target, transport)
         self._feeds: dict[gpus.Device, Feed] = {}
         self.broken = self._rails.broken
-        """Fails with the cause when the link's last rail breaks, or it is closed. To go on, connect again."""
-
-    @property
-    def rails(self) -> int:
-        """How many it is using."""
-        return 0 if self.broken.done() else len(self._rails.ready)
 
     @property
     def steps(self) -> int:
-        """Grows, at least once a piece, while the link makes progress. It tells a slow link from a stalled one."""
+        """A number that grows while the link makes progress. It tells a slow link from a stalled one."""
         return self._rails.steps + sum(feed.steps for feed in list(self._feeds.values()))
 
     def send(self, message: bytes) -> Future[None]:
-        """Sends a message to the `on_message` of the engine that owns the region."""
-        with self._engine._lock:
+        """Sends up to `MAX_MESSAGE_BYTES` to the `on_message` of the engine that owns the region."""
+        with self._core.lock:
             return self._rails.send(bytes(message))
 
     def write(self, source: Source, offset: int = 0, *, imm: int | Share | None = None) -> Future[None]:
@@ -79,7 +97,7 @@ class Link:
         # The usual case takes one native call, since Python's share would be a quarter of a 64 KiB write.
         if (rail := self._rails.only) and (imm is None or (type(imm) is int and 0 <= imm <= 0xFFFF_FFFF)):
             try:
-                with self._engine._lock:
+                with self._core.lock:
                     return rail.write_buffer(self._rails.name, source, offset, imm)  # type: ignore[arg-type]
             except TypeError:  # A tensor is no buffer.
                 pass
@@ -88,7 +106,7 @@ class Link:
     def write_pages(
         self, source: Source, page_bytes: int, pages: Pages, places: Pages, *, imm: int | Share | None = None
     ) -> Future[None]:
-        """Writes each of the `pages` of `source` to its place in the region, as one operation."""
+        """Writes `page_bytes` from each of the `pages` of `source` to the matching `places`. `imm` counts once."""
         if not (isinstance(pages, Pages) and isinstance(places, Pages)):
             raise TypeError("pages and places must each be a Pages(indices, stride, offset)")
         try:
@@ -105,7 +123,7 @@ class Link:
         device: "gpus.DeviceLike | None" = None,
         ordered: bool = True,
     ) -> "Batch":
-        """Checks a list of strided, casting copies once, to be replayed any number of times.
+        """Checks an array of strided copies, of the dtype `COPY`, once. They can then be replayed any number of times.
 
         A copy's `src` is an address in this process, which `owner` or the caller keeps alive. Its `dst` is an offset in
         the region. If the sources are on a GPU, `device` names it. With `ordered=False` they are then read at once, and
@@ -130,18 +148,18 @@ class Link:
         that has lost a rail can confirm nothing any more, so the future fails.
         """
         imm = imm if imm is None else checked(imm)
-        with self._engine._lock:
+        with self._core.lock:
             ending = [future for feed in self._feeds.values() for future in feed.cancel(imm)]
             confirmed = self._rails.cancel(imm)
         return join([confirmed, *ending]) if ending else confirmed
 
     def close(self) -> None:
         """Fails the operations that have not finished. Bytes that have left may still land: see `cancel`."""
-        with self._engine._lock:
+        with self._core.lock:
             self._rails.close()
             for feed in self._feeds.values():
                 feed.close(self._closed())
-            self._engine._open.discard(self)
+            self._core.open.discard(self)
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +172,7 @@ class Link:
             checked(imm)
         if not isinstance(payload, native.Payload):
             return self._submit_cargo(payload, imm)
-        with self._engine._lock:
+        with self._core.lock:
             return self._rails.write(payload, imm, owner)
 
     # ---- Tensors, and memory on a GPU ----
@@ -180,11 +198,11 @@ class Link:
 
     def _submit_cargo(self, cargo: "Cargo", imm: int | Share | None) -> Future[None]:
         after = gpus.Mark(cargo.device) if cargo.ordered else None
-        with self._engine._lock:
-            if self not in self._engine._open:
+        with self._core.lock:
+            if self not in self._core.open:
                 raise self._closed()
             if cargo.device not in self._feeds:
-                self._feeds[cargo.device] = self._engine._pump(cargo.device).feed(self)
+                self._feeds[cargo.device] = self._core.pump(cargo.device).feed(self._rails, self.transport, self.target)
             return self._feeds[cargo.device].submit(cargo, imm, after)
 
     def _closed(self) -> TransportError:
@@ -206,18 +224,21 @@ def _cargo(device: gpus.Device, copies: records.Copies, owner: object, *, ordere
 class Batch:
     """A checked list of writes to one region. Made by `Link.prepare`."""
 
+    nbytes: int
+    """What one replay stores in the region."""
+
     def __init__(self, link: Link, payload: "native.Payload | Cargo", owner: object = None) -> None:
-        self.link = link
+        self._link = link
         self.nbytes = payload.nbytes
         self._payload, self._owner = payload, owner
 
     def submit(self, *, imm: int | Share | None = None) -> Future[None]:
         """Replays the writes. When all have landed, `imm`, if given, counts once at the region's owner."""
-        return self.link._submit(self._payload, imm, self._owner)
+        return self._link._submit(self._payload, imm, self._owner)
 
 
 def scatter(writes: Iterable[tuple[Link, Source, int]], *, imm: int | None = None) -> Future[None]:
-    """Writes a source at an offset of each link's region. If one is out of range, none is posted."""
+    """Does each of `writes`, a (link, source, offset), with `imm`. If one is out of range, none is posted."""
     batches = [link._batch_of(source, at) for link, source, at in writes]
     if imm is not None:
         checked(imm)

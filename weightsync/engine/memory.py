@@ -22,58 +22,61 @@ Source: TypeAlias = "Buffer | torch.Tensor | DeviceMemory"
 """Contiguous bytes, on the host or on a GPU."""
 
 
-_INPLACE = 'use a Receiver with mode="inplace", which needs no second copy'
-
-
 class SharedMemory:
-    """Zeroed memory that writers on this host store straight into. It has no name, so it dies with its last user.
+    """`nbytes` of zeroed memory that writers on this host store straight into. It dies with its last user."""
 
-    If there is not enough, the error advises the user to find more, or to do `instead`.
-    """
+    nbytes: int
+    """Its length."""
+    mapping: Mapping
+    """Its bytes, as a writable buffer for `np.frombuffer` or `torch.frombuffer`."""
 
-    def __init__(self, nbytes: int, *, instead: str = _INPLACE) -> None:
+    def __init__(self, nbytes: int) -> None:
         if nbytes <= 0:
             raise ValueError(f"shared memory needs a positive size, not {nbytes}")
-        self.nbytes, self._instead = nbytes, instead
+        self.nbytes = nbytes
         try:
             # The kernel answers a request that is too large with the OOM killer, not with an error.
             available_bytes, limit = available_memory()
             if nbytes > available_bytes:
-                raise self._shortage(f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
-            self.fd = memfd("weightsync")
-            weakref.finalize(self, os.close, self.fd).atexit = False
-            prefer_huge_pages(self.fd, nbytes)
+                raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
+            self._fd = memfd("weightsync")
+            weakref.finalize(self, os.close, self._fd).atexit = False
+            prefer_huge_pages(self._fd, nbytes)
             # Allocated now and never shrunk, so that no later store can end in SIGBUS.
-            os.posix_fallocate(self.fd, 0, nbytes)
-            forbid_shrinking(self.fd)
+            os.posix_fallocate(self._fd, 0, nbytes)
+            forbid_shrinking(self._fd)
         except OSError as error:
-            raise self._shortage(explain(error.errno or 0)) from None
-        self.mapping = self.map()
+            raise _shortage(nbytes, explain(error.errno or 0)) from None
+        self.mapping = map_again(self)
 
-    def map(self) -> Mapping:
-        """One more mapping. `self.mapping` is the one that transports use, and must not be exchanged."""
-        try:
-            return Mapping(self.fd, self.nbytes)
-        except OSError as error:
-            raise self._shortage(explain(error.errno or 0)) from None
 
-    def discard(self) -> None:
-        """Returns the pages to the system now, even if a frozen writer still maps them."""
-        self.mapping.discard()
+def map_again(memory: SharedMemory) -> Mapping:
+    """One more mapping. `memory.mapping` is the one that transports use, and must not be exchanged."""
+    try:
+        return Mapping(memory._fd, memory.nbytes)
+    except OSError as error:
+        raise _shortage(memory.nbytes, explain(error.errno or 0)) from None
 
-    def _shortage(self, cause: str) -> TransportError:
-        return TransportError(
-            f"cannot get {self.nbytes / 2**20:,.0f} MiB of shared memory: {cause}. Raise that limit, or {self._instead}"
-        )
+
+def _shortage(nbytes: int, cause: str) -> TransportError:
+    """It ends so that a caller can add ", or" and its own advice."""
+    return TransportError(f"cannot get {nbytes / 2**20:,.0f} MiB of shared memory: {cause}. Raise that limit")
 
 
 class DeviceMapping:
-    """Owns a mapping of a GPU's memory. It is unmapped with its last reference, once its `marks` have passed."""
+    """Owns a mapping of a GPU's memory. It is unmapped with its last reference, once its marks have passed."""
+
+    device: gpus.Device
+    """Its GPU, as a handle that each `device` argument of the engine takes."""
+    pointer: int
+    """Its address on that GPU."""
+    nbytes: int
+    """Its length."""
 
     def __init__(self, device: gpus.Device, pointer: int, nbytes: int) -> None:
         self.device, self.pointer, self.nbytes = device, pointer, nbytes
-        self.marks: list[gpus.Mark] = []
-        weakref.finalize(self, _unmap, os.getpid(), device, pointer, nbytes, self.marks).atexit = False
+        self._marks: list[gpus.Mark] = []
+        weakref.finalize(self, _unmap, os.getpid(), device, pointer, nbytes, self._marks).atexit = False
 
 
 def _unmap(pid: int, device: gpus.Device, pointer: int, nbytes: int, marks: list[gpus.Mark]) -> None:
@@ -85,23 +88,22 @@ def _unmap(pid: int, device: gpus.Device, pointer: int, nbytes: int, marks: list
 
 
 class DeviceMemory(DeviceMapping):
-    """Zeroed memory of a GPU, which the GPUs of writers on this host store straight into. It dies with its last user.
+    """`nbytes` of zeroed memory on the GPU `device`, which the GPUs of writers on this host store straight into.
 
-    It is not from torch's allocator, which knows of the kernels that still use a tensor. See `hold`.
+    It dies with its last user. Unlike torch's allocator, it does not know of the kernels that still use it: see `hold`.
     """
 
-    def __init__(self, nbytes: int, device: gpus.DeviceLike = "cuda", *, instead: str = _INPLACE) -> None:
+    def __init__(self, nbytes: int, device: gpus.DeviceLike = "cuda") -> None:
         if nbytes <= 0:
             raise ValueError(f"device memory needs a positive size, not {nbytes}")
         gpu = gpus.named(device)
         try:
-            self.fd, pointer = gpu.allocate(nbytes)
+            self._fd, pointer = gpu.allocate(nbytes)
         except TransportError as error:
             raise TransportError(
-                f"cannot get {nbytes / 2**20:,.0f} MiB on GPU {gpu.pci_address}: {error}. "
-                f"Leave that much free, or {instead}"
+                f"cannot get {nbytes / 2**20:,.0f} MiB on GPU {gpu.pci_address}: {error}. Leave that much free"
             ) from None
-        weakref.finalize(self, os.close, self.fd).atexit = False
+        weakref.finalize(self, os.close, self._fd).atexit = False
         super().__init__(gpu, pointer, nbytes)
 
     @property
@@ -110,9 +112,12 @@ class DeviceMemory(DeviceMapping):
         return self.device.wrap(self.pointer, self.nbytes, self)
 
     def hold(self) -> gpus.Mark:
-        """Keeps it, even if it is dropped, until the work that is now on the current stream has ended."""
+        """Keeps it, even if it is dropped, until the work that is now on the current stream has ended.
+
+        The result's `wait()` returns then, on any thread.
+        """
         mark = gpus.Mark(self.device)
-        self.marks[:] = [*(each for each in self.marks if not each.has_passed()), mark]
+        self._marks[:] = [*(each for each in self._marks if not each.has_passed()), mark]
         return mark
 
 
@@ -123,7 +128,9 @@ class Segments:
     offsets: NDArray[np.int64]
     """Where each stretch starts in the region, rising."""
     nbytes: NDArray[np.int64]
+    """The length of each."""
     pointers: NDArray[np.int64]
+    """The address of each."""
     owner: object
     """Keeps the memory alive."""
     device: "gpus.DeviceLike | None" = None
@@ -150,9 +157,9 @@ class Span(NamedTuple):
     is_writable: bool = True
 
 
-def gpu_of(tensor: "torch.Tensor") -> gpus.Device | None:
-    """What to give as `device` for this tensor's memory. None on the host."""
-    return gpus.holding(tensor)
+def fd_of(memory: object) -> int:
+    """The file descriptor by which a peer on this host maps it, or -1."""
+    return memory._fd if isinstance(memory, SharedMemory | DeviceMemory) else -1
 
 
 def span_of(source: "Source | SharedMemory") -> Span:
@@ -172,3 +179,18 @@ def span_of(source: "Source | SharedMemory") -> Span:
     if nbytes and (not pointer or tensor.storage_offset() * tensor.element_size() + nbytes > storage.nbytes()):
         raise ValueError("the tensor has no memory of its own: it was freed, or it wraps others, as a DTensor does")
     return Span(pointer, nbytes, device, storage)
+
+
+def as_segments(memory: "SharedMemory | Segments | Source") -> Segments:
+    if isinstance(memory, Segments):
+        ends = memory.offsets + memory.nbytes
+        if (memory.offsets < 0).any() or (memory.nbytes < 0).any() or (memory.offsets[1:] < ends[:-1]).any():
+            raise ValueError("a region's segments must rise and not overlap")
+        return memory
+    span = span_of(memory)
+    if not span.is_writable:
+        raise ValueError("a region's memory must be writable")
+    return Segments(np.array([0]), np.array([span.nbytes]), np.array([span.pointer]), span.owner, span.device)
+
+
+NO_MEMORY = as_segments(bytearray())

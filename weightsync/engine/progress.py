@@ -5,6 +5,7 @@ from operator import index
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from weightsync.engine import gpus
 
@@ -17,6 +18,9 @@ _TABLE_VALUES = 4096
 class Progress:
     """A `word` for a `Watcher`, which rises after the work on `device`'s current stream, or else at once."""
 
+    word: NDArray[np.int64]
+    """One integer of host memory, which starts at 0."""
+
     def __init__(self, device: "gpus.DeviceLike | None" = None) -> None:
         self._device = None if device is None else gpus.named(device)
         self.word = self._device.pinned(8).numpy().view(np.int64) if self._device else np.empty(1, np.int64)
@@ -26,7 +30,7 @@ class Progress:
         self._last: gpus.Mark | None = None
 
     def advance(self, value: int) -> None:
-        """It does not wait. Values must rise, and their streams must run in that order."""
+        """Has the word reach `value`, and does not wait. Values must rise, and their streams must run in that order."""
         if not self._value < index(value) < 1 << 62:
             raise ValueError(f"the word is to reach {self._value} already, so it cannot advance to {value}")
         if self._device:

@@ -10,12 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from weightsync._native import engine as native
-from weightsync.engine.counter import Share, split
-from weightsync.engine.descriptor import Descriptor
+from weightsync.engine.counter import Share, signal_of, split
+from weightsync.engine.descriptor import Descriptor, doors_of
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
-    from weightsync.engine.engine import Engine
+    from weightsync.engine.core import Core
 
 # A shorter stripe costs more in latency than it gains.
 MIN_STRIPE_BYTES = 128 << 10
@@ -66,8 +66,8 @@ class Rails:
     that are down. It takes up one that answers late, but not one that has failed.
     """
 
-    def __init__(self, engine: "Engine", target: Descriptor, transport: str) -> None:
-        self._lock, self._dispatcher = engine._lock, engine._dispatcher
+    def __init__(self, core: "Core", target: Descriptor, transport: str) -> None:
+        self._lock, self._dispatcher = core.lock, core.dispatcher
         self.name = f"the {transport} link to {target.host} is down"
         self.broken = Future[None]()
         self.broken.set_running_or_notify_cancel()
@@ -81,13 +81,14 @@ class Rails:
         self._turn = self._steps_of_the_lost = 0
         self._has_lost_one = self._is_closed = False
 
-        nics, doors = [nic for nic in engine._ports if nic.transport == transport], target.doors_of(transport)
+        ports = core.transports.ports
+        nics, doors = [nic for nic in ports if nic.transport == transport], doors_of(target, transport)
         pairs = pair([nic.network for nic in nics], [door.network for door in doors])
         self.direct = all(door.direct for door in doors)
         ends = []
         for ours, theirs in pairs:
             ticket, end = self._dispatcher.issue(self.name)
-            address, port = bytes.fromhex(doors[theirs].address), engine._ports[nics[ours]]
+            address, port = bytes.fromhex(doors[theirs].address), ports[nics[ours]]
             self._all.append(native.Link(port, address, target.key, target.nbytes, doors[theirs].direct, ticket))
             ends.append(end)
         if len(pairs) == 1:
@@ -154,14 +155,14 @@ class Rails:
     def _write(self, ticket: int, payload: native.Payload, imm: int | Share | None) -> None:
         rails = self.ready
         if len(rails) == 1:
-            rails[0].write(ticket, payload, imm)
+            rails[0].write(ticket, payload, signal_of(imm))
             return
         stripes = max(min(len(rails), payload.nbytes // MIN_STRIPE_BYTES), 1)
         shares = [imm] * stripes if imm is None or stripes == 1 else split(imm, stripes)
         self._dispatcher.divide(ticket, stripes)
         for stripe, share in enumerate(shares):
             self._turn += 1
-            rails[self._turn % len(rails)].write(ticket, payload, share, stripe, stripes)
+            rails[self._turn % len(rails)].write(ticket, payload, signal_of(share), stripe, stripes)
 
     # ---- On the dispatcher's thread, or the timer's ----
 

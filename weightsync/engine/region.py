@@ -10,12 +10,13 @@ from weightsync._native import engine as native
 from weightsync.engine import gpus
 from weightsync.engine.descriptor import MAX_DESCRIPTOR_BYTES, Descriptor, Door
 from weightsync.engine.limits import explain, require_locked
-from weightsync.engine.memory import DeviceMemory, Segments, SharedMemory, Source, Stretch, span_of
+from weightsync.engine.logs import warn_once
+from weightsync.engine.memory import NO_MEMORY, Segments, SharedMemory, Source, Stretch, fd_of, span_of
 from weightsync.engine.topology import Nic
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
-    from weightsync.engine.engine import Engine
+    from weightsync.engine.core import Core
 
 _REMEDY = "; GPUDirect needs NVIDIA's open kernel modules and Linux 5.12, or else `modprobe nvidia-peermem`"
 
@@ -23,14 +24,17 @@ _REMEDY = "; GPUDirect needs NVIDIA's open kernel modules and Linux 5.12, or els
 class Region:
     """Memory that peers may write. Made by `Engine.register`."""
 
-    def __init__(self, engine: "Engine", memory: "SharedMemory | Segments | Source", segments: Segments) -> None:
-        self._engine = engine
+    descriptor: Descriptor
+    """What a peer gives to `Engine.connect`."""
+
+    def __init__(self, core: "Core", memory: "SharedMemory | Segments | Source", segments: Segments) -> None:
+        self._core = core
         self._memory = memory
         self._segments = segments
         self._dmabuf = -1
         self._inboxes: list[native.Inbox] = []
         try:
-            self.descriptor = self._listen(memory.fd if isinstance(memory, SharedMemory | DeviceMemory) else -1)
+            self.descriptor = self._listen(fd_of(memory))
         except BaseException:
             self.close()
             raise
@@ -42,11 +46,11 @@ class Region:
         piece, however long it is frozen, and one that has mapped `DeviceMemory` the kernels that it has launched.
         To be safe from them, give that memory up.
         """
-        with self._engine._lock:
+        with self._core.lock:
             while self._inboxes:
                 self._inboxes.pop().close()
             self._dmabuf = _close(self._dmabuf)
-            self._engine._open.discard(self)
+            self._core.open.discard(self)
         self._memory = self._segments = NO_MEMORY
 
     def __enter__(self) -> Self:
@@ -56,28 +60,30 @@ class Region:
         self.close()
 
     def _listen(self, fd: int) -> Descriptor:
-        engine, key = self._engine, secrets.randbits(64)
+        core, key = self._core, secrets.randbits(64)
         table = np.stack([self._segments.offsets, self._segments.nbytes, self._segments.pointers], axis=1)
         table = np.ascontiguousarray(table[table[:, 1] > 0], np.int64)
         whole = Stretch(int(table[0, 2]), int(table[0, 1])) if len(table) == 1 and not table[0, 0] else None
         device = None if self._segments.device is None else gpus.named(self._segments.device)
         if device and whole:
-            whole = device.expose(whole.pointer, whole.nbytes) if _rdma_ports(engine) else None
+            whole = device.expose(whole.pointer, whole.nbytes) if _rdma_ports(core) else None
             self._dmabuf = whole.dmabuf if whole else -1
-        _require_room(engine, whole)
+        _require_room(core, whole)
         doors, hook = [], device.hook if device else 0
-        for nic, port in engine._ports.items():
+        for nic, port in core.transports.ports.items():
             reachable = whole if not device or nic.transport in gpus.GPU_DIRECT_TRANSPORTS else None
             try:
                 self._inboxes.append(inbox := native.Inbox(port, key, table, reachable, fd, hook))
             except OSError as error:
                 raise TransportError(f"cannot listen on {nic.transport}: {explain(error.errno or 0)}") from None
             if device and reachable and not inbox.direct:
-                gpus.log_once(f"going through host memory: {nic.name} cannot write GPU {device.pci_address}{_REMEDY}")
+                warn_once(
+                    gpus.logger, f"going through host memory: {nic.name} cannot write GPU {device.pci_address}{_REMEDY}"
+                )
             doors.append(Door(nic.transport, nic.network, inbox.address.hex(), inbox.direct))
         nbytes = int(table[-1, :2].sum()) if len(table) else 0
-        descriptor = Descriptor(host=engine.host, scope=engine.scope, doors=tuple(doors), key=key, nbytes=nbytes)
-        if (length := len(descriptor.model_dump_json())) > MAX_DESCRIPTOR_BYTES:
+        descriptor = Descriptor(core.transports.host, core.transports.scope, key, nbytes, tuple(doors))
+        if (length := len(descriptor.to_json())) > MAX_DESCRIPTOR_BYTES:
             raise TransportError(
                 f"the addresses of {len(doors)} rails take {length} bytes, and at most {MAX_DESCRIPTOR_BYTES} fit; "
                 "allow fewer transports, or name fewer NICs in WEIGHTSYNC_NICS"
@@ -88,8 +94,25 @@ class Region:
 class Pin:
     """Memory that RDMA NICs read where it lies. Made by `Engine.pin`."""
 
-    def __init__(self, engine: "Engine", source: Source) -> None:
-        self._engine = engine
+    def __init__(self, pinned: "Pinned") -> None:
+        self._pinned = pinned
+
+    def close(self) -> None:
+        """Lets go of the memory. Writes from it that have not finished go on."""
+        self._pinned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Pinned:
+    """A source's registration with each NIC."""
+
+    def __init__(self, core: "Core", source: Source) -> None:
+        self._core = core
         self._pins: list[native.Pin] = []
         self.pointer, self.nbytes, device, self._source, _ = span_of(source)
         self.transports: set[str] = set()
@@ -99,8 +122,8 @@ class Pin:
             self._pin_on(device)
             return
         whole = Stretch(self.pointer, self.nbytes)
-        _require_room(engine, whole)
-        for nic, port in engine._ports.items() if whole.nbytes else ():
+        _require_room(core, whole)
+        for nic, port in core.transports.ports.items() if whole.nbytes else ():
             try:
                 self._pins.append(native.Pin(port, whole))
             except OSError as error:
@@ -109,15 +132,15 @@ class Pin:
 
     def close(self) -> None:
         """Writes that have not finished go on: through the ring, or from a GPU by keeping the pin until they end."""
-        with self._engine._lock:
+        with self._core.lock:
             self._is_closing = True
-            self._engine._gpu_pins.discard(self)
+            self._core.gpu_pins.discard(self)
             if self._borrowers:
                 return
             while self._pins:
                 self._pins.pop().close()
             self._dmabuf = _close(self._dmabuf)
-            self._engine._open.discard(self)
+            self._core.open.discard(self)
         self._source = None
 
     def lend(self) -> Self:
@@ -130,14 +153,8 @@ class Pin:
         if self._is_closing:
             self.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _pin_on(self, device: gpus.Device) -> None:
-        if not (ports := _rdma_ports(self._engine)) or not self.nbytes:
+        if not (ports := _rdma_ports(self._core)) or not self.nbytes:
             return
         whole = device.expose(self.pointer, self.nbytes)
         self._dmabuf, self.transports = whole.dmabuf, {nic.transport for nic in ports}
@@ -146,12 +163,12 @@ class Pin:
                 self._pins.append(native.Pin(port, whole))
             except OSError as error:
                 self.transports.discard(nic.transport)
-                gpus.log_once(f"{nic.name} cannot read GPU {device.pci_address} ({error.strerror}){_REMEDY}")
-        self._engine._gpu_pins.add(self)
+                warn_once(gpus.logger, f"{nic.name} cannot read GPU {device.pci_address} ({error.strerror}){_REMEDY}")
+        self._core.gpu_pins.add(self)
 
 
-def _rdma_ports(engine: "Engine") -> dict[Nic, native.Port]:
-    return {nic: port for nic, port in engine._ports.items() if nic.transport in gpus.GPU_DIRECT_TRANSPORTS}
+def _rdma_ports(core: "Core") -> dict[Nic, native.Port]:
+    return {nic: port for nic, port in core.transports.ports.items() if nic.transport in gpus.GPU_DIRECT_TRANSPORTS}
 
 
 def _close(dmabuf: int) -> int:
@@ -160,22 +177,7 @@ def _close(dmabuf: int) -> int:
     return -1
 
 
-def _require_room(engine: "Engine", whole: Stretch | None) -> None:
+def _require_room(core: "Core", whole: Stretch | None) -> None:
     """The kernel counts locked memory once for each NIC."""
     if whole and not whole.on_device:
-        require_locked(whole.nbytes * sum(nic.locks_memory for nic in engine._ports))
-
-
-def as_segments(memory: "SharedMemory | Segments | Source") -> Segments:
-    if isinstance(memory, Segments):
-        ends = memory.offsets + memory.nbytes
-        if (memory.offsets < 0).any() or (memory.nbytes < 0).any() or (memory.offsets[1:] < ends[:-1]).any():
-            raise ValueError("a region's segments must rise and not overlap")
-        return memory
-    span = span_of(memory)
-    if not span.is_writable:
-        raise ValueError("a region's memory must be writable")
-    return Segments(np.array([0]), np.array([span.nbytes]), np.array([span.pointer]), span.owner, span.device)
-
-
-NO_MEMORY = as_segments(bytearray())
+        require_locked(whole.nbytes * sum(nic.locks_memory for nic in core.transports.ports))

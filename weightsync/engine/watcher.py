@@ -23,10 +23,12 @@ class Watcher:
     Values can be skipped, but each `old` is the `new` before it, and the last value is always reported.
     """
 
+    value: int
+    """The last one that was seen."""
+
     def __init__(self, word: "Buffer", on_change: Callable[[int, int], None] | None = None) -> None:
         self._word, self._on_change = native.Word(word), on_change
         self.value = self._word.read()
-        """The last one that was seen."""
         self._lock = threading.Lock()
         self._expected: list[tuple[int, Future[int]]] = []
         self._is_closed = self._is_over = False

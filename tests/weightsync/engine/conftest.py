@@ -44,7 +44,7 @@ def allocate(request, ends):
         array = np.frombuffer(getattr(memory, "mapping", memory), np.uint8)
         array[:] = GUARD
         region = target.register(memory)
-        return array, source.connect(Descriptor.model_validate_json(region.descriptor.model_dump_json())), region
+        return array, source.connect(Descriptor.from_json(region.descriptor.to_json())), region
 
     return allocate
 
@@ -53,7 +53,7 @@ PEER = """
 import sys
 from weightsync.engine import Engine
 with Engine(sys.argv[1]) as engine:
-    print(engine.register(bytearray(64 << 20)).descriptor.model_dump_json(), flush=True)
+    print(engine.register(bytearray(64 << 20)).descriptor.to_json(), flush=True)
     sys.stdin.read()
     print("torch" in sys.modules)
 """
@@ -63,5 +63,5 @@ with Engine(sys.argv[1]) as engine:
 def peer(transport):
     """Another process with a private region, and its descriptor."""
     with subprocess.Popen([sys.executable, "-c", PEER, transport], stdin=-1, stdout=-1, text=True) as process:
-        yield process, Descriptor.model_validate_json(process.stdout.readline())
+        yield process, Descriptor.from_json(process.stdout.readline())
         process.kill()

@@ -73,7 +73,7 @@ WRITER = """
 import sys
 from weightsync.engine import Descriptor, Engine, Pages
 with Engine("efa") as engine:
-    link, again = engine.connect(Descriptor.model_validate_json(sys.argv[1])), Pages([0] * 100_000, 0)
+    link, again = engine.connect(Descriptor.from_json(sys.argv[1])), Pages([0] * 100_000, 0)
     link.write(b"", imm=1)
     print(link.write_pages(bytes(1 << 20), 1 << 20, again, again, imm=2).exception())
 """
@@ -83,7 +83,7 @@ def test_a_writer_that_wakes_after_its_region_was_closed_lands_nothing(transport
     landed = np.full(1 << 20, GUARD, np.uint8)
     with Engine(transport) as target:
         region = target.register(landed)
-        command = [sys.executable, "-c", WRITER, region.descriptor.model_dump_json()]
+        command = [sys.executable, "-c", WRITER, region.descriptor.to_json()]
         with subprocess.Popen(command, stdout=-1, text=True) as writer:
             try:
                 target.counter.wait(1, timeout=PATIENCE_S)

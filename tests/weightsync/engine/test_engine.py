@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.weightsync.engine.suite import GUARD, PATIENCE_S, copy_between, stop
 from weightsync import SyncTimeout, TransportError
 from weightsync._native.copies import contiguous
 from weightsync.engine import MAX_MESSAGE_BYTES, Engine, Segments, SharedMemory, barrier
+from weightsync.engine.engine import nics_of
 
 
 @pytest.mark.parametrize("nbytes", [0, 1, 8191, 16385, (64 << 10) + 1, 1 << 20, (9 << 20) + 3])
@@ -72,7 +74,7 @@ def test_a_cast_source_larger_than_the_ring_arrives(transport):
 
 def test_one_write_may_be_larger_than_4_gib(ends):
     source, target = ends
-    if len(source.rails) > 1 or source.transports[0] not in ("shm", "tcp"):
+    if len(nics_of(source)) > 1 or source.transports[0] not in ("shm", "tcp"):
         pytest.skip("too slow, or too much memory to lock")
     nbytes = (1 << 32) + 4099
     marks = {0: 1, 1 << 31: 2, 1 << 32: 3, nbytes - 1: 4}
@@ -117,7 +119,7 @@ def test_a_write_out_of_range_is_refused_before_it_is_posted(allocate, offset):
 def test_a_wrong_descriptor_lands_nothing_and_is_never_counted(ends, allocate, change):
     source, target = ends
     array, link, region = allocate(1 << 17)
-    wrong = source.connect(region.descriptor.model_copy(update=change))
+    wrong = source.connect(replace(region.descriptor, **change))
     wrong.write(bytes(1 << 17), 0 if "key" in change else 1 << 20, imm=1).exception(PATIENCE_S)
     link.write(b"", imm=2)
     target.counter.wait(2, timeout=PATIENCE_S)
@@ -279,14 +281,14 @@ def test_an_unknown_transport_is_refused():
 
 
 def test_more_shared_memory_than_there_is_is_an_error_with_the_remedy():
-    with pytest.raises(TransportError, match=r"cannot get 1,073,741,824 MiB .* leaves .* MiB.*inplace"):
+    with pytest.raises(TransportError, match=r"cannot get 1,073,741,824 MiB .* leaves .* MiB. Raise that limit"):
         SharedMemory(1 << 50)
 
 
 def test_a_refused_write_fails_the_batch_even_if_the_later_ones_are_in_range(ends, allocate):
     source, target = ends
     _, _, region = allocate(1 << 20)
-    link = source.connect(region.descriptor.model_copy(update={"nbytes": 1 << 22}))
+    link = source.connect(replace(region.descriptor, nbytes=1 << 22))
     ones = np.ones(1 << 17, np.uint8)
     copies = contiguous(np.full(2, ones.ctypes.data), np.array([1 << 21, 0]), np.full(2, ones.nbytes))
     link.prepare(copies).submit(imm=1).exception(PATIENCE_S)
@@ -299,7 +301,7 @@ import os, sys
 from weightsync.engine import Descriptor, Engine
 with Engine("shm") as engine:
     os.seteuid(65534)
-    print(engine.connect(Descriptor.model_validate_json(sys.argv[1])).write(b"x").exception(30))
+    print(engine.connect(Descriptor.from_json(sys.argv[1])).write(b"x").exception(30))
 """
 
 
@@ -307,7 +309,7 @@ with Engine("shm") as engine:
 def test_shared_memory_is_not_handed_to_another_user():
     with Engine("shm") as target:
         memory = SharedMemory(8)
-        descriptor = target.register(memory).descriptor.model_dump_json()
+        descriptor = target.register(memory).descriptor.to_json()
         run = subprocess.run([sys.executable, "-c", OTHER_USER, descriptor], capture_output=True, text=True)
     if "Invalid argument" in run.stderr:
         pytest.skip("this user namespace has only one user")
@@ -318,7 +320,7 @@ def test_shared_memory_is_not_handed_to_another_user():
 def test_tcp_lets_go_of_a_connection_that_ends_before_its_first_byte():
     """As that of a link does, if it is closed while it connects."""
     with Engine(require("tcp")) as engine:
-        port, host = struct.unpack_from("!2xH4s", bytes.fromhex(engine.mailbox.doors[0].address))
+        port, host = struct.unpack_from("!2xH4s", bytes.fromhex(engine.mailbox._doors[0].address))
         for _ in range(20):
             with socket.create_connection((socket.inet_ntoa(host), port), PATIENCE_S) as connection:
                 time.sleep(0.01)  # The progress thread falls asleep.

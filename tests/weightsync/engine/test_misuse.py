@@ -12,7 +12,8 @@ import pytest
 from tests.weightsync.engine.suite import PATIENCE_S
 from weightsync import TransportError
 from weightsync._native.engine import MAX_MESSAGE_BYTES
-from weightsync.engine import Engine, Pages, Segments, Watcher, split
+from weightsync.engine import Engine, Pages, Segments, Watcher
+from weightsync.engine.counter import split
 
 
 @pytest.fixture
@@ -100,7 +101,7 @@ def test_a_write_fails_if_a_signals_handler_closes_its_link_and_port_halfway(eng
     write = link._rails._write
 
     def close_and_write(*arguments):
-        for each in [*engine._open, *engine._ports.values()]:
+        for each in [*engine._core.open, *engine._core.transports.ports.values()]:
             each.close()
         write(*arguments)
 
@@ -143,7 +144,7 @@ def test_a_watcher_survives_a_bad_expectation_and_may_be_closed_by_its_callback(
 
 def test_the_wrong_type_of_argument_is_named(engine, link):
     with pytest.raises(TypeError, match="takes a Descriptor, not str"):
-        engine.connect(engine.mailbox.model_dump_json())
+        engine.connect(engine.mailbox.to_json())
     with pytest.raises(TypeError, match="must each be a Pages"):
         link.write_pages(b"ab", 1, [0], [1])
     with pytest.raises(ValueError, match="beyond any memory"):
@@ -151,7 +152,7 @@ def test_the_wrong_type_of_argument_is_named(engine, link):
 
 
 def test_a_signals_handler_may_close_the_engine_in_the_middle_of_a_call(engine, link):
-    with engine._lock:
+    with engine._core.lock:
         engine.close()
     assert isinstance(link.broken.exception(PATIENCE_S), TransportError)
 
@@ -161,7 +162,7 @@ def test_a_child_can_close_a_link_that_another_thread_was_using_at_the_fork(engi
     holds, forked = threading.Event(), threading.Event()
 
     def use():
-        with engine._lock:
+        with engine._core.lock:
             holds.set()
             forked.wait(PATIENCE_S)
 

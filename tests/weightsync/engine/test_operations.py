@@ -12,7 +12,8 @@ import pytest
 
 from tests.weightsync.engine.suite import GUARD, PATIENCE_S, copy_between, stop
 from weightsync import TransportError
-from weightsync.engine import Engine, Pages, barrier, scatter, split
+from weightsync.engine import Engine, Pages, barrier, scatter
+from weightsync.engine.counter import split
 
 
 def noise(nbytes, seed=0):

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.transports import require
+from tests.transports import rails_of, require
 from tests.weightsync.engine.suite import PATIENCE_S
 from weightsync.engine import Engine, topology
 from weightsync.engine.rails import pair
@@ -49,14 +49,14 @@ def test_a_rail_that_does_not_answer_carries_nothing(dead, inbox):
     with Engine(require("tcp"), nics=nics) as source, Engine("tcp", nics=nics, on_message=inbox.put) as target:
         with target.register(bytearray(1)) as gone:
             live = target.register(landed).descriptor
-        doors = list(live.doors)
-        doors[dead] = gone.descriptor.doors[dead]
-        link = source.connect(live.model_copy(update={"doors": tuple(doors)}))
+        doors = list(live._doors)
+        doors[dead] = gone.descriptor._doors[dead]
+        link = source.connect(replace(live, _doors=tuple(doors)))
         link.send(b"first")
         link.write(values, imm=1).result(PATIENCE_S)
         target.counter.wait(1, timeout=PATIENCE_S)
         assert np.array_equal(landed, values) and inbox.get(timeout=PATIENCE_S) == b"first"
-        assert link.rails == 1
+        assert rails_of(link) == 1
 
 
 def test_a_rails_thread_runs_on_its_nics_cpus_and_the_callers_stays_free(monkeypatch):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.faults.players import PATIENCE_S, eventually
-from tests.transports import require
+from tests.transports import rails_of, require
 from tests.veth import RAILS, two_hosts
 from weightsync import SyncTimeout, TransportError
 from weightsync.engine import Engine, SharedMemory
@@ -34,7 +34,7 @@ class Pair:
     def connect(self, rails):
         """A link, once that many of its rails have answered."""
         link = self.near.call(self.source.connect, self.region.descriptor)
-        eventually(lambda: link.rails == rails, f"{rails} rails")
+        eventually(lambda: rails_of(link) == rails, f"{rails} rails")
         return link
 
     def shares_of_a_write(self, link, imm=1):

@@ -14,7 +14,7 @@ from weightsync.engine.device.table import Ints
 from weightsync.engine.gpus import Device
 
 if TYPE_CHECKING:
-    from weightsync.engine.region import Pin
+    from weightsync.engine.region import Pinned
 
 # One launch into a peer's memory. It is long beside the time that Python takes for it, and short enough to cancel.
 MAPPED_CHUNK_BYTES = 1 << 30
@@ -59,7 +59,7 @@ class Cargo:
     def lands_in_long_runs(self) -> bool:
         return self._has_long_runs("dst")
 
-    def pins_among(self, pins: Iterable["Pin"]) -> list["Pin"]:
+    def pins_among(self, pins: Iterable["Pinned"]) -> list["Pinned"]:
         """Those that hold the sources, if it needs no packing at all. Otherwise none."""
         used, is_held = [], np.zeros(len(self.copies), np.bool_)
         for pin in pins if self._is_plain else ():

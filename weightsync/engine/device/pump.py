@@ -19,18 +19,19 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from weightsync._native import engine as native
 from weightsync.engine.counter import Share, split
+from weightsync.engine.descriptor import Descriptor
 from weightsync.engine.device import ring as rings
 from weightsync.engine.device.cargo import Cargo, Plan
 from weightsync.engine.device.ring import Ring, Slot
-from weightsync.engine.gpus import GPU_DIRECT_TRANSPORTS, Device, Mark, log_once, nap_s
+from weightsync.engine.gpus import GPU_DIRECT_TRANSPORTS, Device, Mark, logger, nap_s
+from weightsync.engine.logs import warn_once
 from weightsync.engine.memory import DeviceMapping
-from weightsync.engine.rails import NOTHING
+from weightsync.engine.rails import NOTHING, Rails
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
-    from weightsync.engine.engine import Engine
-    from weightsync.engine.link import Link
-    from weightsync.engine.region import Pin
+    from weightsync.engine.core import Core
+    from weightsync.engine.region import Pinned
 
 MAPPED_CHUNKS_AHEAD = 2
 
@@ -45,7 +46,7 @@ class _Write:
     plan: Plan | None = None
     ring: Ring | None = None
     shares: list[Share] | None = None
-    pins: list["Pin"] = field(default_factory=list)
+    pins: list["Pinned"] = field(default_factory=list)
     launched: int = 0
     pending: int = 1
     """Its place in the queue, and its chunks that are with the GPU or the link."""
@@ -65,15 +66,15 @@ class _Chunk(NamedTuple):
 class Feed:
     """One link's writes from one GPU. They start in order. Its methods are called with the engine's lock held."""
 
-    def __init__(self, pump: "Pump", link: "Link") -> None:
+    def __init__(self, pump: "Pump", rails: Rails, transport: str, target: Descriptor) -> None:
         self.steps = self.held = 0
-        self.rails, self.transport, self.region_bytes = link._rails, link.transport, link.target.nbytes
+        self.rails, self.transport, self.region_bytes = rails, transport, target.nbytes
         self.queue: deque[_Write] = deque()
         self.mapping: DeviceMapping | None = None
-        self.is_probed = link.transport != "shm"
+        self.is_probed = transport != "shm"
         self.probe: Future[None] | None = None
         self.last_launch: Mark | None = None
-        self._pump, self._dispatcher = pump, link._engine._dispatcher
+        self._pump, self._dispatcher = pump, pump.core.dispatcher
         self._writes: set[_Write] = set()
         self._cause: BaseException | None = None
         self.rails.broken.add_done_callback(self._on_broken)
@@ -136,7 +137,7 @@ class Feed:
             write.pins.pop().give_back()
 
     def _on_broken(self, broken: Future[None]) -> None:
-        with self._pump.lock:
+        with self._pump.core.lock:
             self.close(broken.exception() or TransportError(self.rails.name))
 
 
@@ -151,9 +152,9 @@ def _conclude(future: Future[None], writes: list[_Write], ended: Future[None]) -
 class Pump:
     """One engine's, for one GPU. It plans, maps and allocates without the engine's lock, and launches with it."""
 
-    def __init__(self, engine: "Engine", device: Device, ring_bytes: int) -> None:
-        self.lock = engine._lock
-        self._engine, self._device, self._slot_bytes = engine, device, rings.slot_bytes(ring_bytes)
+    def __init__(self, core: "Core", device: Device, ring_bytes: int) -> None:
+        self.core = core
+        self._device, self._slot_bytes = device, rings.slot_bytes(ring_bytes)
         self._rings: dict[tuple[str, bool], Ring | None] = {}
         self._feeds: dict[Feed, None] = {}
         """Those with a queue, the one that was served last at the end."""
@@ -163,8 +164,8 @@ class Pump:
         self._thread = threading.Thread(target=self._run, name="weightsync-gpu", daemon=True)
         self._thread.start()
 
-    def feed(self, link: "Link") -> Feed:
-        return Feed(self, link)
+    def feed(self, rails: Rails, transport: str, target: Descriptor) -> Feed:
+        return Feed(self, rails, transport, target)
 
     def take_on(self, feed: Feed) -> None:
         self._feeds[feed] = None
@@ -187,7 +188,7 @@ class Pump:
                 self._wake.clear()
 
     def _turn(self) -> bool:
-        with self.lock:
+        with self.core.lock:
             moved = self._collect()
             self._feeds = {feed: None for feed in self._feeds if feed.queue}
             heads = [(feed, feed.queue[0]) for feed in sorted(self._feeds, key=lambda feed: feed.held)]
@@ -195,7 +196,7 @@ class Pump:
             try:
                 moved |= self._serve(feed, write)
             except Exception as error:
-                with self.lock:
+                with self.core.lock:
                     feed.fail(write, error.with_traceback(None))
                 moved = True
         return moved
@@ -217,7 +218,7 @@ class Pump:
         slot = write.ring.take(feed.rails, feed.held) if write.ring else None
         if not slot and (write.ring or feed.held >= MAPPED_CHUNKS_AHEAD):
             return False
-        with self.lock:
+        with self.core.lock:
             self._launch(feed, write, slot)
         return True
 
@@ -246,7 +247,7 @@ class Pump:
         """Whether it is known if the region can be mapped. An empty write fetches its descriptor."""
         if feed.is_probed:
             return True
-        with self.lock:
+        with self.core.lock:
             if not feed.probe or (feed.probe.done() and feed.probe.exception()):  # Such as by `cancel`.
                 feed.probe = feed.rails.write(NOTHING, None, None)
             if not feed.probe.done() or feed.probe.exception():
@@ -262,23 +263,24 @@ class Pump:
         try:
             mapping = DeviceMapping(self._device, self._device.map(fd, feed.region_bytes), feed.region_bytes)
         except TransportError as error:
-            log_once(
+            warn_once(
+                logger,
                 f"going through host memory, since GPU {self._device.pci_address} cannot map a peer's ({error}); "
-                "CUDA_VISIBLE_DEVICES must show a writer the GPU that it writes"
+                "CUDA_VISIBLE_DEVICES must show a writer the GPU that it writes",
             )
             return
         finally:
             os.close(fd)
-        with self.lock:
+        with self.core.lock:
             feed.mapping = None if feed.is_over else mapping
 
     def _ship_unpacked(self, feed: Feed, write: _Write) -> bool:
         cargo = write.cargo
-        with self.lock:
+        with self.core.lock:
             if write.error:
                 return True
             if cargo.nbytes and self._may_read_gpu(feed, cargo):
-                pins = (pin for pin in self._engine._gpu_pins if feed.transport in pin.transports)
+                pins = (pin for pin in self.core.gpu_pins if feed.transport in pin.transports)
                 write.pins = [pin.lend() for pin in cargo.pins_among(pins)]
             if cargo.nbytes and not write.pins:
                 return False
@@ -291,14 +293,14 @@ class Pump:
         return feed.transport in GPU_DIRECT_TRANSPORTS and feed.rails.direct and cargo.lands_in_long_runs
 
     def _ring_for(self, feed: Feed, cargo: Cargo) -> Ring:
-        new_ring = partial(Ring, self._engine, self._device, feed.transport, self._slot_bytes)
+        new_ring = partial(Ring, self.core, self._device, feed.transport, self._slot_bytes)
         on_device, on_host = (feed.transport, True), (feed.transport, False)
         if self._may_read_gpu(feed, cargo):
             if on_device not in self._rings:
                 try:
                     self._rings[on_device] = new_ring(on_device=True)
                 except TransportError as error:
-                    log_once(f"going through host memory: {error}")
+                    warn_once(logger, f"going through host memory: {error}")
                     self._rings[on_device] = None
             if ring := self._rings[on_device]:
                 return ring
@@ -344,7 +346,7 @@ class Pump:
 
     def _on_sent(self, shipped: list[tuple[Feed, _Write, Slot | None]], sent: Future[None]) -> None:
         feed, write, slot = shipped.pop()
-        with self.lock:
+        with self.core.lock:
             if slot:
                 self._vacate(feed, write, slot)
             if error := sent.exception():

@@ -9,8 +9,8 @@ from weightsync.engine.rails import Rails
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
-    from weightsync.engine.engine import Engine
-    from weightsync.engine.region import Pin
+    from weightsync.engine.core import Core
+    from weightsync.engine.region import Pinned
 
 SLOTS = 16
 SLOTS_PER_LINK = 4
@@ -26,7 +26,7 @@ def slot_bytes(ring_bytes: int) -> int:
 class Slot(NamedTuple):
     pointer: int
     memory: object
-    pin: "Pin"
+    pin: "Pinned"
 
 
 class Ring:
@@ -35,9 +35,9 @@ class Ring:
     Half the slots are kept for links that have none. Only when stalled links hold them all does it grow further.
     """
 
-    def __init__(self, engine: "Engine", device: Device, transport: str, nbytes: int, *, on_device: bool) -> None:
+    def __init__(self, core: "Core", device: Device, transport: str, nbytes: int, *, on_device: bool) -> None:
         self.on_device, self.slot_bytes = on_device, nbytes
-        self._engine, self._device, self._transport = engine, device, transport
+        self._core, self._device, self._transport = core, device, transport
         self._free = [self._new_slot()]
         self._total, self._limit = 1, SLOTS
         self._holders: dict[int, Rails] = {}
@@ -78,9 +78,9 @@ class Ring:
     def _new_slot(self) -> Slot:
         if not self.on_device:
             tensor = self._device.pinned(self.slot_bytes)
-            return Slot(tensor.data_ptr(), tensor, self._engine.pin(tensor.numpy().data))
+            return Slot(tensor.data_ptr(), tensor, self._core.pin(tensor.numpy().data))
         memory = DeviceMemory(self.slot_bytes, self._device)
-        pin = self._engine.pin(memory)
+        pin = self._core.pin(memory)
         if self._transport not in pin.transports:
             pin.close()
             raise TransportError(f"{self._transport} cannot read the memory of GPU {self._device.pci_address}")
