@@ -16,7 +16,7 @@ from weightsync._native import deltas as native
 from weightsync.bench.fleet.changes import scan_over_memcpy
 from weightsync.deltas import Baseline, notes
 from weightsync.engine import Engine, SharedMemory
-from weightsync.plan import pieces as cutting
+from weightsync.plan import cutting
 
 ROUNDS = 15
 

@@ -11,8 +11,9 @@ from weightsync._native.copies import DTYPES, Copies
 from weightsync.errors import PlanError
 from weightsync.manifest import Entry, Ints, Manifest
 from weightsync.plan.arrays import changes
+from weightsync.plan.footprints import Footprints
 from weightsync.plan.moves import Moves
-from weightsync.plan.views import Footprints, Views, islands
+from weightsync.plan.views import Views, islands
 from weightsync.shard import Shard
 
 ALIGNMENT = 64

@@ -26,7 +26,7 @@ from pydantic import TypeAdapter, ValidationError
 from weightsync._native.copies import COPY, Copies
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
 from weightsync.errors import TransportError
-from weightsync.plan.pieces import MAX_COPIES
+from weightsync.plan.cutting import MAX_COPIES
 
 PREFIX, ANSWER_PREFIX = b"NOTES", b"TAKEN"
 MAX_PIECES = 1 << 18

@@ -10,8 +10,8 @@ from weightsync.dryrun.deltas import HEAR_SECONDS, MEMORY_BYTES_PER_SECOND, SEND
 from weightsync.dryrun.links import Flows, Seconds, simulate
 from weightsync.manifest import Ints, Manifest, Mask
 from weightsync.plan import Traffic
+from weightsync.plan.cutting import piece_bytes
 from weightsync.plan.order import write_order
-from weightsync.plan.pieces import piece_bytes
 
 # Assumed, and not measured: a write's cost beyond its bytes on RDMA, and the grant and acknowledgement.
 WRITE_SECONDS = 2e-6

@@ -18,9 +18,8 @@ from weightsync._native.copies import MAX_DIMS
 from weightsync.errors import WeightSyncError
 from weightsync.manifest import Manifest
 from weightsync.plan.parts import Assignment, Part, Pieces
-from weightsync.plan.quantised import recipe_for
+from weightsync.plan.recipes import Duty, Stock, recipe_for
 from weightsync.plan.sources import Sources
-from weightsync.plan.stock import Duty, Stock
 from weightsync.plan.trades import Strips
 
 _HEADER_WORDS = 8
@@ -29,12 +28,13 @@ _BY_DIM = ("offsets", "sizes", "strides")
 
 @dataclass(frozen=True, eq=False)
 class Brief:
-    """The part speaks of the rank's shards as they are once it has done the duty."""
+    """What one rank quantises, and what it writes. The part speaks of its shards as they are after quantising."""
 
     duty: Duty
     part: Part
 
     def held(self, plain: Manifest) -> Manifest:
+        """The rank's manifest after quantising."""
         return self.duty.quantised(plain).manifest if self.duty.recipe else plain
 
     def encode(self) -> bytes:

@@ -5,7 +5,6 @@ FP8 values and their scales, so nothing else there knows of quantising. A rank h
 touches. For a block that it holds only part of, it needs the maximum of each other part from a rank that holds that.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Self
@@ -18,26 +17,9 @@ from weightsync._native.copies import ITEMSIZES
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.arrays import ranges, row_products, row_sums
 from weightsync.plan.boxes import Boxes
-from weightsync.plan.sources import Sources
-
-Recipe = tuple[tuple[str, int], ...]
-"""The names that the trainers must quantise, in order, each with the code of its format."""
 
 _ALIGNMENT = 64
 SCALE_BYTES = int(ITEMSIZES[fp8.SCALE_DTYPE])
-
-
-def recipe_for(sources: Sources, replica: Sequence[Manifest]) -> Recipe:
-    """What the replica wants quantised, and the trainers hold without scales in a dtype that can be."""
-    wanted = {
-        each.names[row]: int(each.formats[row]) for each in dict.fromkeys(replica) for row in each.formats.nonzero()[0]
-    }
-    names = sorted(wanted)
-    tensors, scales = sources.find(names), sources.find([name + fp8.SCALE_SUFFIX for name in names])
-    rows = np.flatnonzero((tensors >= 0) & (scales < 0))
-    firsts = sources.first_shards[tensors[rows]]
-    rows = rows[np.isin(sources.views.dtypes[firsts], fp8.SOURCE_DTYPES) & (sources.ndims[tensors[rows]] > 1)]
-    return tuple((names[row], wanted[names[row]]) for row in rows)
 
 
 @dataclass(frozen=True, eq=False)

@@ -68,9 +68,12 @@ class Sources:
         """The shard in which a member of each cell's team, counted from 0 by rising rank, holds the cell."""
         return self._holders[self._holder_starts[cells] + member]
 
-    def holder_on(self, rank: Ints | int, cells: Ints) -> Ints:
-        """The shard in which `rank` holds each of these cells."""
-        return self._holders[self._holder_keys.searchsorted(cells * self.world_size + rank)]
+    def holder_on(self, ranks: Ints, cells: Ints) -> Ints:
+        """For cells that somebody holds: the shard in which each of these ranks holds its cell, or -1."""
+        keys = cells * self.world_size + ranks
+        places = self._holder_keys.searchsorted(keys)
+        is_held = self._holder_keys.take(places, mode="clip") == keys
+        return np.where(is_held, self._holders.take(places, mode="clip"), -1)
 
     def holders_on(self, rank: int) -> Ints:
         """For every cell, the shard in which `rank` holds it, or -1."""
@@ -81,10 +84,6 @@ class Sources:
     def rows(self, shards: Ints) -> Ints:
         """Each shard's row in its rank's manifest."""
         return shards - self._rank_starts[self.ranks[shards]]
-
-    def holds(self, rank: Ints | int, cells: Ints) -> Mask:
-        keys = cells * self.world_size + rank
-        return self._holder_keys.searchsorted(keys, "right") > self._holder_keys.searchsorted(keys)
 
     @cached_property
     def families(self) -> Ints:
@@ -108,6 +107,7 @@ class Sources:
         return parents
 
     def boxes(self, shards: Ints) -> Boxes:
+        """Each shard's whole box, before the partition cuts it."""
         offsets, sizes = self.views.offsets.take(shards, axis=0), self._sizes.take(shards, axis=0)
         return Boxes(shards, self.tensors[shards], offsets, sizes)
 

@@ -33,9 +33,8 @@ class Strips(Table):
         pieces = pieces[plain.team_sizes[pieces.cells] > 0]  # The proof reports a hole that anybody wants.
 
         askers = plain.ranks[pieces.shards]
-        holders = plain.holder(pieces.cells, askers % plain.team_sizes[pieces.cells])
-        is_own = plain.holds(askers, pieces.cells)
-        holders[is_own] = plain.holder_on(askers[is_own], pieces.cells[is_own])
+        own = plain.holder_on(askers, pieces.cells)
+        holders = np.where(own >= 0, own, plain.holder(pieces.cells, askers % plain.team_sizes[pieces.cells]))
         ends = askers, plain.rows(pieces.shards), plain.ranks[holders], plain.rows(holders)
         return cls(*ends, pieces.offsets, pieces.sizes)[np.isin(holders, shards)]
 

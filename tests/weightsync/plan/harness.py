@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from weightsync._native import kernels
-from weightsync._native.copies import COPY, nbytes
+from weightsync._native.copies import COPY, ITEMSIZES, nbytes
 from weightsync.errors import PlanError
 from weightsync.layout import Layout, check_writable
 from weightsync.manifest import Manifest
-from weightsync.plan import Sources, count_writes, read_landed, traffic
+from weightsync.plan import Sources, read_landed, traffic
 from weightsync.plan.briefs import Brief, Planner
 from weightsync.plan.parts import Assignment
 from weightsync.shard import Shard
@@ -55,6 +55,21 @@ def byte_addresses(copy, side):
         addresses = np.add.outer(addresses, np.arange(copy["shape"][dim]) * copy[f"{side}_strides"][dim])
     itemsize = kernels.spans(copy)[side == "dst"] - (addresses.max() - addresses.min())
     return np.add.outer(addresses, np.arange(itemsize)).ravel()
+
+
+def lands_contiguously(copy):
+    shape, strides = copy["shape"][: copy["ndim"]], copy["dst_strides"][: copy["ndim"]]
+    return strides.tolist() == [ITEMSIZES[copy["dst_dtype"]] * math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+
+
+def count_writes(copies):
+    """One for each copy, but only one for contiguous destinations that adjoin."""
+    writes, end = 0, None
+    for copy, length in zip(copies, nbytes(copies), strict=True):
+        is_run = lands_contiguously(copy)
+        writes += not (is_run and copy["dst"] == end)
+        end = copy["dst"] + length if is_run else None
+    return writes
 
 
 def locate(layout, copies, side):

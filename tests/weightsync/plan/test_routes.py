@@ -2,11 +2,21 @@ import numpy as np
 import pytest
 import torch
 
-from tests.weightsync.plan.harness import SENTINEL, blank, distinct, manifests, meta, part, routes_of, sync
+from tests.weightsync.plan.harness import (
+    SENTINEL,
+    blank,
+    count_writes,
+    distinct,
+    manifests,
+    meta,
+    part,
+    routes_of,
+    sync,
+)
 from weightsync._native.copies import nbytes
 from weightsync.errors import PlanError
 from weightsync.layout import Layout
-from weightsync.plan import Sources, count_writes, lands_contiguously, traffic
+from weightsync.plan import Sources, traffic
 from weightsync.plan.parts import Assignment
 from weightsync.shard import Shard
 
@@ -103,12 +113,10 @@ def test_a_strided_destination_is_one_copy_in_its_own_order():
     weight = blank(6, 1, 4).permute(2, 1, 0)
     [[copies]] = sync([[Shard("w", distinct(4, 1, 6))]], [[Shard("w", weight)]])
     assert [dims(copy) for copy in copies] == [[[6, 4], [4, 24], [16, 4]]]
-    assert lands_contiguously(copies).all()
 
     fused = blank(4, 10)
     [[copies]] = sync([[Shard("w", distinct(4, 6))]], [[Shard("w", fused[:, :6])]])
     assert [dims(copy) for copy in copies] == [[[4, 6], [24, 4], [40, 4]]]
-    assert not lands_contiguously(copies).any()
     assert (fused[:, 6:] == SENTINEL).all()
 
 
@@ -136,7 +144,6 @@ def test_adjacent_destinations_count_as_one_write():
     [[apart]], [[together]] = sync([trainer], [rollout]), sync([trainer], [rollout], packed=True)
     assert (len(apart), count_writes(apart)) == (5, 5)
     assert (len(together), count_writes(together)) == (5, 1)
-    assert count_writes(apart[:0]) == 0
 
 
 @pytest.mark.parametrize("shape", [(100_003,), (1, 100_003), (2, 50_001), (331, 307), (3, 5, 7001), (5, 149, 151)])

@@ -43,32 +43,14 @@ def traffic(sources: Sources, replica: Sequence[Manifest]) -> Traffic:
     return Traffic(*table)
 
 
-def count_writes(copies: Copies) -> int:
-    """The writes that a route takes: one for each copy, but only one for contiguous destinations that adjoin."""
-    _, starts_write = _measure(copies)
-    return int(starts_write.sum())
-
-
-def lands_contiguously(copies: Copies) -> Mask:
-    """Which copies fill one run of their destination, in order. With a strided source, they may have several dims."""
-    _, contiguous = _destinations(copies)
-    return contiguous
-
-
-def _destinations(copies: Copies) -> tuple[Ints, Mask]:
-    """The bytes that each copy stores, and whether they are one run."""
+def _measure(copies: Copies) -> tuple[Ints, Mask]:
+    """The bytes that each copy stores, and whether it starts a write. Contiguous destinations that adjoin take one."""
     ndims = copies["ndim"].copy()
     nbytes, contiguous = ITEMSIZES[copies["dst_dtype"]], np.ones(len(copies), np.bool_)
     for dim in reversed(range(ndims.max(initial=0))):
         extents = np.where(dim < ndims, copies["shape"][:, dim], 1)
         contiguous &= (extents == 1) | (copies["dst_strides"][:, dim] == nbytes)
         nbytes *= extents
-    return nbytes, contiguous
-
-
-def _measure(copies: Copies) -> tuple[Ints, Mask]:
-    """The bytes that each copy stores, and whether it starts a write."""
-    nbytes, contiguous = _destinations(copies)
     starts_write = np.ones(len(copies), np.bool_)
     starts_write[1:] = ~(contiguous[:-1] & contiguous[1:] & (np.diff(copies["dst"]) == nbytes[:-1]))
     return nbytes, starts_write

@@ -1,6 +1,7 @@
-"""What a trainer group has to send once it has followed a recipe, and each rank's share of that work."""
+"""Which tensors a replica needs quantised, what the trainers then have to send, and each rank's share of the work."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,9 +10,25 @@ import numpy as np
 from weightsync import fp8
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.parts import lie_within
-from weightsync.plan.quantised import Quantised, Recipe
+from weightsync.plan.quantised import Quantised
 from weightsync.plan.sources import Sources
 from weightsync.plan.trades import Strips
+
+Recipe = tuple[tuple[str, int], ...]
+"""The names that the trainers must quantise, in order, each with the code of its format."""
+
+
+def recipe_for(sources: Sources, replica: Sequence[Manifest]) -> Recipe:
+    """What the replica wants quantised, and the trainers hold without scales in a dtype that can be."""
+    wanted = {
+        each.names[row]: int(each.formats[row]) for each in dict.fromkeys(replica) for row in each.formats.nonzero()[0]
+    }
+    names = sorted(wanted)
+    tensors, scales = sources.find(names), sources.find([name + fp8.SCALE_SUFFIX for name in names])
+    rows = np.flatnonzero((tensors >= 0) & (scales < 0))
+    firsts = sources.first_shards[tensors[rows]]
+    rows = rows[np.isin(sources.views.dtypes[firsts], fp8.SOURCE_DTYPES) & (sources.ndims[tensors[rows]] > 1)]
+    return tuple((names[row], wanted[names[row]]) for row in rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +61,7 @@ class Duty:
 
 
 class Stock:
-    """It serves all the replicas that want the same tensors quantised in the same way."""
+    """What a trainer group holds once it has followed a recipe. It serves all the replicas that have that recipe."""
 
     def __init__(self, plain: Sources, recipe: Recipe) -> None:
         formats = dict(recipe)
