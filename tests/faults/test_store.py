@@ -83,6 +83,27 @@ def test_syncs_go_on_while_the_ray_actor_is_frozen_and_a_new_one_follows_its_dea
         _assert_channel_recovers(stage, trainers, replica, during)
 
 
+def test_a_ray_actor_that_exits_with_an_open_sender_does_not_crash(ray_namespace, tmp_path):
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class Trainer:
+        def open(self, proof):
+            import weakref
+
+            import torch
+
+            import weightsync as ws
+
+            weakref.finalize(ws, proof.touch)  # At exit the newest runs first, so this one follows the Sender's.
+            ws.kept = ws.Sender({"w": torch.ones(2)})
+
+    trainer = Trainer.remote()
+    ray.get(trainer.open.remote(tmp_path / "exited"))
+    del trainer
+    eventually((tmp_path / "exited").exists, "the actor's last finalizer to run")
+
+
 def _assert_channel_recovers(stage, trainers, early, last):
     def has_both_sides():
         roster = stage.roster()

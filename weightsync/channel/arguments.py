@@ -1,7 +1,8 @@
-"""Checks of the numbers that users pass. One that slipped through would make a message that no peer can read."""
+"""Checks of the arguments that users pass. One that slipped through would make a message that no peer can read."""
 
 import math
 import operator
+from collections.abc import Iterable
 from numbers import Real
 from typing import SupportsIndex
 
@@ -19,7 +20,7 @@ def integer(name: str, value: SupportsIndex, lowest: int = 0, highest: int = INT
     return number
 
 
-def place(rank: int, world_size: int, max_world_size: int) -> tuple[int, int]:
+def rank_in_group(rank: int, world_size: int, max_world_size: int) -> tuple[int, int]:
     world_size, rank = integer("world_size", world_size, 1, max_world_size), integer("rank", rank)
     if rank >= world_size:
         raise ValueError(f"rank must be less than world_size={world_size}, not {rank}")
@@ -46,10 +47,17 @@ def _seconds(timeout: object) -> float:
     return float(timeout)
 
 
-def follows(follow: bool) -> bool:
-    if not isinstance(follow, bool):
-        raise TypeError(f"follow must be True or False, not {follow!r}")
-    return follow
+def boolean(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def globs(patterns: str | Iterable[str], name: str = "frozen") -> tuple[str, ...]:
+    found = tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
+    if not all(isinstance(glob, str) for glob in found):
+        raise TypeError(f'{name} must be glob patterns of names, such as ["visual.*"], not {patterns!r}')
+    return found
 
 
 def exact_version(version: int, min_version: int | None, follow: bool) -> int:

@@ -3,23 +3,24 @@
 roster                         who is on the channel, and its newest version
 group/<lead's key>             the ranks of a trainer group or a replica
 seat/<lead's key>/<rank>       the little that a rank other than 0 needs of that
-shelves                        each layout's home, and the groups that have it (shelves.py)
-manifest/<home>/<digest>       each distinct manifest of a layout, once; a gathering group's home is its lead's key
+layouts                        each layout's folder, and the groups that have it (layouts.py)
+manifest/<folder>/<digest>     each distinct manifest of a layout, once; a forming group's folder is its lead's key
 status/<lead's key>            what a group last said of itself (status.py)
 forming/...                    while a group gathers (rendezvous.py)
 
-Only leads read anything that grows with a group.
+Only leads read anything that grows with a group. `weightsync//channels` names the latest channels, for messages.
 """
 
 import hashlib
 import secrets
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from weightsync.channel.shelves import Shelves
+from weightsync.channel.layouts import StoredLayouts
 from weightsync.channel.store import Store, StoreDown, StoreLike, open_store
 from weightsync.errors import PlanError, WeightSyncError
 from weightsync.manifest import Manifest
@@ -30,6 +31,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 # A TCPStore drops the connection at 8 MiB.
 MAX_MANIFEST_BYTES = 8_000_000
+MAX_LISTED_CHANNELS = 8
+_CHANNELS_KEY = "weightsync//channels"  # No channel has the empty name.
 
 
 class Member(BaseModel):
@@ -97,6 +100,8 @@ class Directory:
         self.channel = channel
         self._prefix = f"weightsync/{quote(channel, safe='')}/"
         self._encoded, self._roster = b"", Roster()
+        self.other_channels = ""
+        """An ending for a message to somebody who may have mistyped the channel. Any thread may read it."""
 
     def get(self, key: str, model: type[Model]) -> Model | None:
         data = self.store.get(self._prefix + key)
@@ -112,6 +117,21 @@ class Directory:
 
     def delete(self, key: str) -> None:
         self.store.delete(self._prefix + key)
+
+    def find_other_channels(self) -> None:
+        """Brings `other_channels` up to date, if the store answers."""
+        with suppress(StoreDown):
+            listed = (self.store.get(_CHANNELS_KEY) or b"").split()
+            others = [repr(name) for name in map(unquote, listed) if name != self.channel]
+            noun = "channels" if len(others) > 1 else "channel"
+            self.other_channels = f"; the store also has {noun} {', '.join(others)}" if others else ""
+
+    def _list_channel(self) -> None:
+        own = quote(self.channel, safe="").encode()
+        while own not in (listed := self.store.get(_CHANNELS_KEY) or b"").split():
+            changed = b" ".join([*listed.split(), own][-MAX_LISTED_CHANNELS:])
+            if self.store.compare_set(_CHANNELS_KEY, listed, changed) == changed:
+                return
 
     @property
     def last_roster(self) -> Roster:
@@ -146,20 +166,21 @@ class Directory:
 
     def put_group(self, group: Group, manifests: Iterable[Manifest]) -> None:
         """The manifests are sent only if no like group has put them."""
-        lead, layout, home, is_filled = group.lead.key, group.layout, secrets.randbits(64), False
+        lead, layout, folder, is_filled = group.lead.key, group.layout, secrets.randbits(64), False
 
-        def use(shelves: Shelves) -> Shelves:
+        def use(layouts: StoredLayouts) -> StoredLayouts:
             nonlocal is_filled
-            if not is_filled and layout not in shelves.by_layout:
+            if not is_filled and layout not in layouts.by_layout:
                 for manifest in set(manifests):
-                    self.put_manifest(home, manifest)
+                    self.put_manifest(folder, manifest)
                 is_filled = True
-            return shelves.using(layout, lead, home)
+            return layouts.using(layout, lead, folder)
 
-        _, shelves = self._update_shelves(use)
+        _, layouts = self._update_layouts(use)
         self.set(f"group/{lead}", group)
-        if is_filled and shelves.by_layout[layout].home != home:
-            self.delete_manifests(home, group)
+        self._list_channel()
+        if is_filled and layouts.by_layout[layout].folder != folder:
+            self.delete_manifests(folder, group)
 
     def put_seats(self, group: Group, entry: Entry) -> None:
         for rank, peer in enumerate(group.mailboxes[1:], 1):
@@ -168,51 +189,51 @@ class Directory:
     def delete_group(self, lead: int) -> None:
         self.delete(f"status/{lead}")
         if group := self.get(f"group/{lead}", Group):
-            before, after = self._update_shelves(lambda shelves: shelves.without(lead))
-            if (shelf := before.by_layout.get(group.layout)) and group.layout not in after.by_layout:
-                self.delete_manifests(shelf.home, group)
+            before, after = self._update_layouts(lambda layouts: layouts.without(lead))
+            if (stored := before.by_layout.get(group.layout)) and group.layout not in after.by_layout:
+                self.delete_manifests(stored.folder, group)
             for rank in range(1, len(group.members)):
                 self.delete(f"seat/{lead}/{rank}")
             self.delete(f"group/{lead}")
 
-    def put_manifest(self, home: int, manifest: Manifest) -> None:
+    def put_manifest(self, folder: int, manifest: Manifest) -> None:
         encoded = manifest.encode()
         if len(encoded) > MAX_MANIFEST_BYTES:
             raise PlanError(
                 f"this rank's {len(manifest)} shards take {len(encoded)} bytes to describe, and the limit is "
                 f"{MAX_MANIFEST_BYTES}; describe its weights with fewer, larger shards"
             )
-        self.store.set(f"{self._prefix}manifest/{home}/{manifest.digest}", encoded)
+        self.store.set(f"{self._prefix}manifest/{folder}/{manifest.digest}", encoded)
 
     def manifests(self, group: Group) -> list[Manifest]:
         """One for each rank."""
-        shelf = (self.get("shelves", Shelves) or Shelves()).by_layout.get(group.layout)
-        if not shelf:
+        stored = (self.get("layouts", StoredLayouts) or StoredLayouts()).by_layout.get(group.layout)
+        if not stored:
             raise StoreDown("the store has lost its manifests")
-        return self.manifests_at(shelf.home, group)
+        return self.manifests_at(stored.folder, group)
 
-    def manifests_at(self, home: int, group: Group) -> list[Manifest]:
+    def manifests_at(self, folder: int, group: Group) -> list[Manifest]:
         by_digest = {}
         for digest in group.digests:
-            data = self.store.get(f"{self._prefix}manifest/{home}/{digest}")
+            data = self.store.get(f"{self._prefix}manifest/{folder}/{digest}")
             if data is None:
                 raise StoreDown("the store has lost one of its manifests")
             by_digest[digest] = Manifest.decode(data)
         return [by_digest[member.manifest] for member in group.members]
 
-    def delete_manifests(self, home: int, group: Group) -> None:
+    def delete_manifests(self, folder: int, group: Group) -> None:
         for digest in group.digests:
-            self.delete(f"manifest/{home}/{digest}")
+            self.delete(f"manifest/{folder}/{digest}")
 
-    def _update_shelves(self, change: Callable[[Shelves], Shelves]) -> tuple[Shelves, Shelves]:
+    def _update_layouts(self, change: Callable[[StoredLayouts], StoredLayouts]) -> tuple[StoredLayouts, StoredLayouts]:
         """Atomically. Gives them as they were and as they are."""
         while True:
-            encoded = self.store.get(self._prefix + "shelves") or b""
-            before = self._parse("shelves", Shelves, encoded) if encoded else Shelves()
+            encoded = self.store.get(self._prefix + "layouts") or b""
+            before = self._parse("layouts", StoredLayouts, encoded) if encoded else StoredLayouts()
             if (after := change(before)) == before:
                 return before, after
             changed = after.model_dump_json().encode()
-            if self.store.compare_set(self._prefix + "shelves", encoded, changed) == changed:
+            if self.store.compare_set(self._prefix + "layouts", encoded, changed) == changed:
                 return before, after
 
     def _remember(self, encoded: bytes) -> None:
@@ -242,6 +263,8 @@ def live_manifests(store: StoreLike, channel: str) -> tuple[list[Manifest], dict
     roster = directory.roster()
     if not roster.trainer or not roster.replicas:
         missing = "replica" if roster.trainer else "trainer"
-        raise WeightSyncError(f"channel {channel!r} has no {missing}; check its name, and that both sides are running")
+        directory.find_other_channels()
+        remedy = "check its name, and that both sides are running"
+        raise WeightSyncError(f"channel {channel!r} has no {missing}; {remedy}{directory.other_channels}")
     replicas = {name: directory.manifests(directory.group(entry.lead.key)) for name, entry in roster.replicas.items()}
     return directory.manifests(directory.group(roster.trainer.lead.key)), replicas

@@ -1,5 +1,6 @@
 """The default store: a named actor in the caller's Ray namespace, which outlives any one rank."""
 
+import threading
 from typing import Any
 
 import ray
@@ -36,7 +37,8 @@ def _table_class() -> type:
 class RayStore:
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
-        self._namespace = ray.get_runtime_context().namespace
+        context = ray.get_runtime_context()
+        self._namespace, self._is_worker = context.namespace, context.worker.mode == ray.WORKER_MODE
         self._actor: Any = None
 
     def local_host(self) -> str:
@@ -56,7 +58,8 @@ class RayStore:
         return bytes(self._call("compare_set", key, expected, value))
 
     def _call(self, method: str, *arguments: object) -> Any:
-        if not ray.is_initialized():  # Any call would start a new Ray.
+        # A call would start a new Ray. In a worker that is exiting, Ray still claims to be there, and would crash.
+        if not ray.is_initialized() or (self._is_worker and not threading.main_thread().is_alive()):
             raise StoreDown("Ray has been shut down in this process")
         try:
             if self._actor is None and method == "get":  # Looking into a mistyped namespace must leave nothing there.

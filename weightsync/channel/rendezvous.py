@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from weightsync.channel.directory import Directory, Group, Member, Seat
+from weightsync.channel.long_wait import LongWait
 from weightsync.channel.store import StoreDown
 from weightsync.channel.worker import Worker
 from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
@@ -26,6 +28,8 @@ Check = Callable[[Sequence[Peer]], None]
 """Raises `TransportError` unless this rank can talk to these siblings."""
 # Every rank reads the call again and again, so it must not grow with the group.
 _MAX_NAMED = 8
+# How often a call that the store has yet to answer is looked in on.
+_ANSWER_S = 1.0
 
 
 class _Refusal(BaseModel):
@@ -105,6 +109,7 @@ class Rendezvous:
         self._key = "forming/trainers" if replica is None else f"forming/replica/{replica}"
         who = "the trainer group" if replica is None else f"replica {replica!r}"
         self._who = f"{who} on channel {directory.channel!r}"
+        self._long_wait = LongWait()
 
     def meet(self, me: Member, manifest: Manifest, rank: int, world_size: int, check: Check) -> Listing:
         """Returns once all ranks are here and the group is on the roster.
@@ -118,17 +123,22 @@ class Rendezvous:
     def until(self, attempt: Callable[[], T | None], late: Callable[[], str] = str) -> T:
         """Repeats a call on the store's thread until it gives something. The store may not be up yet."""
         deadline, pause_s = time.monotonic() + self._timeout_s, 0.002
+        running: Future[T | None] | None = None
         while True:
+            if not running:
+                running, submitted_at = self._worker.submit(attempt), time.monotonic()
             try:
-                if (result := self._worker.submit(attempt).result(self._timeout_s)) is not None:
+                if (result := running.result(min(self._timeout_s, _ANSWER_S))) is not None:
                     return result
-                cause = late()
+                running, cause = None, late()
             except StoreDown as error:
-                cause = str(error)
+                running, cause = None, str(error)
             except TimeoutError:
                 cause = "the store does not answer"
-            if time.monotonic() >= deadline:
-                raise SyncTimeout(f"{self._who} was not complete after {self._timeout_s:g} s: {cause}")
+            if time.monotonic() >= (submitted_at + self._timeout_s if running else deadline):
+                raise SyncTimeout(f"{self._who} gave up waiting after {self._timeout_s:g} s: {cause}")
+            if self._long_wait.is_due():
+                logger.warning("%s is still waiting: %s", self._who, cause)
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 0.1)
 

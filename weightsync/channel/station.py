@@ -1,4 +1,8 @@
-"""A station: one rank's protocol node, with the engine, the clock and the threads that run it."""
+"""A station is what runs one rank's part of the protocol: every Sender and Receiver has one.
+
+The protocol's machines do no I/O. The station gives them the time and their messages, and sends what they say. They
+run on whichever thread brings an input: the caller's, the engine's, a worker's, or the station's own clock.
+"""
 
 import logging
 import os
@@ -11,15 +15,17 @@ from concurrent.futures import Future, wait
 from typing import ParamSpec, TypeVar
 
 from weightsync.channel import arguments
-from weightsync.channel.descriptors import LINKS_PER_CONTACT, WaryNode, require_links
 from weightsync.channel.directory import Directory, Member
+from weightsync.channel.file_limit import LINKS_PER_CONTACT, WaryNode, require_links
 from weightsync.channel.rendezvous import Listing, Rendezvous
-from weightsync.channel.store import StoreLike, open_store
+from weightsync.channel.store import StoreDown, StoreLike, open_store
 from weightsync.channel.worker import Worker
-from weightsync.engine import Engine, Link, Transports
+from weightsync.engine import Engine, Link
+from weightsync.engine.engine import nics_of
+from weightsync.engine.gpus import Device
 from weightsync.errors import TransportError, WeightSyncError
 from weightsync.manifest import Manifest
-from weightsync.protocol.messages import Envelope, Peer, decode, encode
+from weightsync.protocol.messages import Peer, decode, encode
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +47,10 @@ class Station:
         self,
         channel: str,
         store: StoreLike,
-        transport: Transports,
+        transport: str | Sequence[str],
         timeout_s: float,
         replica: str | None,
-        gpu: str | None = None,
+        gpu: Device | None = None,
     ) -> None:
         if not isinstance(channel, str) or not channel:
             raise ValueError(f"channel must be a name, not {channel!r}")
@@ -68,11 +74,11 @@ class Station:
         self._rendezvous = Rendezvous(self.directory, self.store_worker, replica, timeout_s)
         try:
             host = os.environ.get("WEIGHTSYNC_HOST") or self._rendezvous.until(self.directory.store.local_host)
-            self.engine = Engine(transport, host=host, gpu=gpu, on_message=self._on_message)
+            self.engine = Engine(transport, host=host, device=gpu, on_message=self._on_message)
         except BaseException:
             self.store_worker.stop(0)
             raise
-        self.node = WaryNode(self.engine, timeout_s, self._send)
+        self.node = WaryNode(self.engine, timeout_s, lambda peer, envelope: self._send(peer, encode(envelope)))
         self._ticker = threading.Thread(target=self._tick, name="weightsync-clock", daemon=True)
         self._ticker.start()
 
@@ -87,7 +93,8 @@ class Station:
         follows: bool = True,
         keeps_base: bool = True,
     ) -> Listing:
-        rails = self.engine.rails
+        """Waits for the group's other ranks, and puts it on the roster. All must give the same `terms`."""
+        rails = nics_of(self.engine)
         gbps = {
             name: {nic.name: nic.gbit_per_s for nic in rails if nic.transport == name}
             for name in self.engine.transports
@@ -113,6 +120,13 @@ class Station:
     def keep_up(self, upkeep: Callable[[], None], is_urgent: Callable[[], bool] = bool) -> None:
         """Calls `upkeep` on the store's thread now, then every second, or at every tick while it is urgent."""
         self._upkeep, self._is_urgent = upkeep, is_urgent
+
+    def ask_store(self, call: Callable[[], T], timeout_s: float | None = None) -> T:
+        """Makes a call on the store's thread, and waits for it: by default for the station's timeout."""
+        try:
+            return self.store_worker.submit(call).result(self.node.timeout_s if timeout_s is None else timeout_s)
+        except TimeoutError:
+            raise StoreDown("the store does not answer") from None
 
     def listen(self, prefix: bytes, listener: Callable[[bytes], None]) -> None:
         """Takes the messages that start so, which are not the protocol's. The listener is called without the lock."""
@@ -149,8 +163,13 @@ class Station:
 
         return locked
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any thread is in `until`."""
+        return bool(self._polls)
+
     def until(self, poll: Callable[[], T | None], timeout_s: float | None = None) -> T:
-        """Inside `with station:`, sleeps until `poll` gives something. The node is stepped when `timeout_s` is up.
+        """With the lock, steps the node and sleeps until `poll` gives something. It steps again when `timeout_s` is up.
 
         Any thread that steps the node calls `poll` too, so as not to wake this one for nothing. It must not raise.
         """
@@ -215,7 +234,13 @@ class Station:
 
     # ---- Outputs ----
 
-    def _send(self, peer: Peer, envelope: Envelope) -> None:
+    def send(self, peer: Peer, data: bytes) -> None:
+        """For a `listen` at a peer that the protocol talks to as well. The message may be lost."""
+        with self.lock:
+            if not self.closed:
+                self._send(peer, data)
+
+    def _send(self, peer: Peer, data: bytes) -> None:
         now, line = self.node.now, self._lines.get(peer.key)
         # TCP backs off for minutes after a partition, which a new connection does not.
         if line and line.is_stuck(now - self.node.timeout_s / 2):
@@ -223,7 +248,7 @@ class Station:
             line = None
         try:
             line = line or self._connect(peer)
-            line.unsent.append((now, line.link.send(encode(envelope))))
+            line.unsent.append((now, line.link.send(data)))
         except TransportError as error:
             logger.debug("cannot reach a peer: %s", error)
 

@@ -1,12 +1,15 @@
 """The three kinds of store, behind the four calls that discovery needs."""
 
+import ctypes
 import re
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from weightsync.errors import WeightSyncError
@@ -16,6 +19,8 @@ StoreLike = dist.Store | str | None
 
 _HOST = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?|\[?[\da-fA-F.]*:[\da-fA-F:.]+(%\w+)?]?")
 """A name, an IPv4 address, or an IPv6 address."""
+_WARNINGS, _ERRORS = 1, 2
+"""Levels of the log of torch's C++ code. The first is its default."""
 
 
 class StoreDown(WeightSyncError):
@@ -69,7 +74,28 @@ def serve(host: str, port: int) -> dist.TCPStore:
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
     port = listener.getsockname()[1]
-    return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    with _without_warnings():
+        return dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Where DNS is out of reach, a process's first TCPStore prints that an address has no name, which harms nothing.
+
+    torch reads TORCH_CPP_LOG_LEVEL only as it is imported, and has no call that sets the level.
+    """
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    except ValueError:  # It was built with glog.
+        level = ctypes.c_int()
+    if level.value != _WARNINGS:  # The user has chosen it, or another thread is in here.
+        yield
+        return
+    level.value = _ERRORS
+    try:
+        yield
+    finally:
+        level.value = _WARNINGS
 
 
 def _route_to(host: str) -> str:
@@ -137,7 +163,8 @@ class _AddressedStore(_TorchStore):
                 # A TCPStore would retry a refused connection for the whole timeout, and print each try.
                 with socket.create_connection((self._host, self._port), self._timeout_s) as probe:
                     address = probe.getpeername()[0]
-                self._store = dist.TCPStore(address, self._port, timeout=timedelta(seconds=self._timeout_s))
+                with _without_warnings():
+                    self._store = dist.TCPStore(address, self._port, timeout=timedelta(seconds=self._timeout_s))
             return call(self._store)
         except (OSError, RuntimeError) as error:
             self._store = None

@@ -161,8 +161,10 @@ def test_the_library_prints_and_warns_of_nothing(transport, capfd, caplog, recwa
 
 def test_a_script_that_closes_nothing_exits_quietly_and_needs_neither_ray_nor_transformers():
     script = """
-import sys, torch, torch.distributed as dist, weightsync as ws
-store, served = dist.HashStore(), torch.zeros(2)
+import sys, torch, weightsync as ws
+from weightsync.channel.store import serve
+server = serve("127.0.0.1", 0)
+store, served = f"127.0.0.1:{server.port}", torch.zeros(2)
 sender, receiver = ws.Sender({"w": torch.ones(2)}, store=store), ws.Receiver({"w": served}, store=store)
 print(receiver.swap(sender.sync().version), served.tolist(), {"ray", "transformers"} & set(sys.modules))
 sender.sync_async()

@@ -1,8 +1,10 @@
 """Each kind of store carries a channel."""
 
+import ctypes
 import socket
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import weightsync as ws
@@ -92,3 +94,12 @@ def test_a_roster_that_this_release_did_not_write_is_refused(roster, message):
     store.set("weightsync/default/roster", roster)
     with pytest.raises(ws.WeightSyncError, match=message):
         ws.Sender(blank(), store=store)
+
+
+def test_the_level_of_torchs_log_is_raised_only_while_a_tcp_store_is_made():
+    """Its warning comes once in a process, and only without DNS, so `test_station.py` looks for that in a new one."""
+    level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    before = level.value
+    server = serve("127.0.0.1", 0)
+    assert open_store(f"127.0.0.1:{server.port}", PATIENCE_S).get("key") is None
+    assert level.value == before

@@ -5,7 +5,7 @@ import threading
 from weightsync.errors import WeightSyncError
 
 
-class Turn:
+class ExclusiveCall:
     """A lock that refuses instead of waiting: calls that queued up would be in another order on another rank."""
 
     def __init__(self, method: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from weightsync.engine import Engine
+from weightsync.engine.engine import descriptors_per_link
 from weightsync.engine.limits import require_descriptors
 from weightsync.errors import TransportError
 from weightsync.protocol.messages import Envelope, Failure, Peer
@@ -16,7 +17,7 @@ LINKS_PER_ROUTE = 2
 
 def require_links(engine: Engine, count: int) -> None:
     """Raises unless this process can open or accept `count` more."""
-    require_descriptors(count * engine.descriptors_per_link)
+    require_descriptors(count * descriptors_per_link(engine))
 
 
 class WaryNode(Node):
