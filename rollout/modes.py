@@ -3,7 +3,8 @@
 import ctypes
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -15,7 +16,8 @@ from weightsync._native import copies as records
 from weightsync._native import kernels
 from weightsync._native.mapping import Mapping
 from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpus
-from weightsync.errors import PlanError
+from weightsync.engine.memory import map_again
+from weightsync.errors import PlanError, TransportError
 from weightsync.layout import Layout, Segment
 from weightsync.manifest import Manifest
 from weightsync.places import by_place, main_place, place_of
@@ -48,7 +50,7 @@ class Buffers(ABC):
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.places: list[object] = []
+        self._addresses: list[object] = []
 
     @property
     @abstractmethod
@@ -62,7 +64,7 @@ class Buffers(ABC):
         On a GPU it only launches that work, and gives the mark that passes when the spare has been read.
         """
 
-    def users(self) -> gpus.Mark | None:
+    def kernels_in_flight(self) -> gpus.Mark | None:
         """If versions land in weights on a GPU: the kernels that the caller has launched."""
         return None
 
@@ -79,7 +81,7 @@ class Buffers(ABC):
 
     def follow(self, shards: Sequence[Shard]) -> None:
         """Takes in that the same boxes may now lie elsewhere, or raises `PlanError`."""
-        pairs = zip(shards, _places(shards), self.places, strict=True)
+        pairs = zip(shards, _addresses_of(shards), self._addresses, strict=True)
         if moved := [shard.name for shard, now, then in pairs if now != then]:
             remedy = f'mode="{self.mode}" cannot follow it; make a new Receiver, or use mode="copy"'
             raise PlanError([f"{name}: it has been given other memory, and {remedy}" for name in moved])
@@ -93,12 +95,12 @@ class Flip(Buffers):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.manifest)
         self._memories = {0: _allocate(self.manifest)}
-        self._weights = self._memories[0].map()
+        self._weights = map_again(self._memories[0])
         self._swapping = 0, 0
         for segment in layout.segments:
             _move(segment, self._weights)
         ctypes.CDLL(None).malloc_trim(0)  # Otherwise malloc keeps a twentieth of their old memory.
-        self.places = _places(layout.shards)
+        self._addresses = _addresses_of(layout.shards)
         addresses, nbytes = layout.gaps()
         self._gaps = records.contiguous(addresses, addresses, nbytes)
         self.make_spare()
@@ -118,11 +120,11 @@ class Flip(Buffers):
         self._weights.exchange(self._parked)
 
     def drop_spare(self) -> None:
-        self.memories[0].discard()
+        self.memories[0].mapping.discard()
 
     def make_spare(self) -> None:
         spare = self._memories[1 - self._weights.exchanges % 2] = _allocate(self.manifest)
-        self._parked = spare.map()
+        self._parked = map_again(spare)
 
     def close(self) -> None:
         if self._memories:
@@ -170,10 +172,12 @@ class Copy(Buffers):
         """A GPU's memory cannot be taken from a frozen writer. It is freed when that lets go, or dies."""
         while self._memories:
             if isinstance(spare := self._memories.pop(), SharedMemory):
-                spare.discard()
+                spare.mapping.discard()
 
     def make_spare(self) -> None:
-        spare = DeviceMemory(max(self.manifest.nbytes, 1), self._device) if self._device else _allocate(self.manifest)
+        with _advising_inplace():
+            nbytes = max(self.manifest.nbytes, 1)
+            spare = DeviceMemory(nbytes, self._device) if self._device else SharedMemory(nbytes)
         self._memories: list[SharedMemory | DeviceMemory] = [spare]
 
     def close(self) -> None:
@@ -204,11 +208,11 @@ class InPlace(Buffers):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.manifest)
-        self.places = _places(layout.shards)
+        self._addresses = _addresses_of(layout.shards)
         self._device = main_place(layout.shards)
         self._segments = Segments(*layout.table(), owner=layout.segments, device=self._device)
 
-    def users(self) -> gpus.Mark | None:
+    def kernels_in_flight(self) -> gpus.Mark | None:
         return gpus.Mark(self._device) if self._device else None
 
     @property
@@ -282,7 +286,16 @@ def _move(segment: Segment, mapping: Mapping) -> None:
 
 
 def _allocate(manifest: Manifest) -> SharedMemory:
-    return SharedMemory(max(manifest.nbytes, 1))
+    with _advising_inplace():
+        return SharedMemory(max(manifest.nbytes, 1))
+
+
+@contextmanager
+def _advising_inplace() -> Iterator[None]:
+    try:
+        yield
+    except TransportError as error:
+        raise TransportError(f'{error}, or use a Receiver with mode="inplace", which needs no second copy') from None
 
 
 def _aligned(packed: Manifest, shards: Sequence[Shard]) -> Manifest:
@@ -295,5 +308,5 @@ def _aligned(packed: Manifest, shards: Sequence[Shard]) -> Manifest:
     return replace(packed, addresses=addresses[packed.ties], nbytes=int(nbytes.sum()))
 
 
-def _places(shards: Sequence[Shard]) -> list[object]:
+def _addresses_of(shards: Sequence[Shard]) -> list[object]:
     return [(shard.tensor.data_ptr(), shard.tensor.stride()) for shard in shards]

@@ -1,53 +1,70 @@
-"""The receiving side of a channel."""
+"""The receiving side of a channel.
 
-import math
+A version arrives in the background, on the station's threads:
+
+1. The trainers' offer reaches `ReplicaLead` on rank 0, which orders each `ReplicaRank` to open its spare buffer.
+2. `SpareBuffer.open` starts to count writes. When all ranks have opened, the lead grants, and the trainers write.
+3. When all ranks have their counts, the lead acknowledges.
+
+The caller's thread does the rest, in `Receiver._swap`: it gets the lead's verdict, and calls `SpareBuffer.swap`.
+"""
+
 import secrets
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Self
 
 import torch.distributed as dist
 
 from weightsync import metrics
-from weightsync.archive.settings import Archive, ArchiveLike
+from weightsync.archive.settings import ArchiveLike, as_archive
 from weightsync.channel import arguments
-from weightsync.channel.rendezvous import Listing
+from weightsync.channel.exclusive import ExclusiveCall
 from weightsync.channel.station import Station, close_when_dropped
 from weightsync.channel.store import StoreLike, has_ray
-from weightsync.channel.turn import Turn
-from weightsync.engine import Transports
-from weightsync.errors import PlanError
-from weightsync.layout import Layout, check_writable
+from weightsync.errors import PlanError, WeightSyncError
+from weightsync.layout import Layout
 from weightsync.places import main_gpu
 from weightsync.protocol.messages import MAX_NAME_BYTES, MAX_REPLICA_RANKS, Failure
-from weightsync.protocol.replica_lead import ReplicaLead
 from weightsync.protocol.replica_rank import ReplicaRank
-from weightsync.rollout.guard import Guard
-from weightsync.rollout.landing import Landing
-from weightsync.rollout.loading.finder import Finder
+from weightsync.rollout.lead import Lead
 from weightsync.rollout.modes import Mode, make_buffers
-from weightsync.rollout.monitor import Monitor
-from weightsync.shard import Shard, with_scales
+from weightsync.rollout.self_check import SelfCheck
+from weightsync.rollout.spare import SpareBuffer
+from weightsync.rollout.wanted import held_in_part, wanted_shards
+from weightsync.shard import Shard
 from weightsync.weights import Watch, Weights
-from weightsync.weights.scales import check_cuts, owners
 
 
 class Receiver:
-    """Keeps `weights` up to date with `channel`. Make one on each rank of a replica; it waits for the others.
+    """Keeps `weights` up to date with `channel`. Make one on each rank of a replica; it waits for the other ranks.
 
-    Versions arrive in the background, and the weights change only inside `swap`. `replica` names the ranks that serve
-    one copy of the model together. `frozen` has glob patterns of names that no trainer sends. `mode` is "flip", "copy",
-    "inplace" or "auto". `store`, `transport` and `timeout` are as for `Sender`.
+    Versions arrive in the background, and the weights change only inside `swap`. A replica that joins late or misses a
+    sync loads the newest version from its peers. It is also a context manager, which closes it.
 
-    A replica that joins late or misses a sync loads the newest version from its peers. Given the trainers' `archive`,
-    it also tries its disk and object storage, and follows that while no trainer is in reach. With `follow=False`,
-    trainers neither count nor feed it, and it loads only what `swap` asks for.
+    Args:
+        weights: A module, a mapping from checkpoint names to tensors or DTensors, or `Shard`s.
+        channel: The name that the trainers gave their `Sender`.
+        replica: A name for the ranks that together serve one copy of the model. Only a lone rank that holds whole
+            tensors may leave it out.
+        rank: This rank's number in the replica.
+        world_size: How many ranks the replica has.
+        store: Where the two sides meet: "host:port" of a TCPStore, a `torch.distributed.Store`, or None for an actor in
+            the current Ray namespace.
+        transport: "shm", "tcp", "efa", "verbs", several that are allowed, or "auto" for the fastest to each peer.
+        mode: How a version becomes the weights. "flip" remaps pages and "copy" copies, both from a spare buffer.
+            "inplace" needs none, and is written only inside `swap(min_version)`. "auto" is "flip" where that is safe,
+            and otherwise "copy".
+        frozen: Glob patterns of names that no trainer sends.
+        timeout: For how many seconds a peer may be silent. It bounds neither a transfer nor a training step.
+        archive: The trainers' archive, from which it also loads, and which it follows while no trainer is in reach.
+        follow: If False, trainers neither count nor feed this replica, and it loads only what `swap` asks for.
+        lend_weights: Whether peers may load a version from the weights themselves. Give False if you change them after
+            a swap in a way that torch cannot see, such as through `.data` or in a custom kernel.
     """
 
-    lends_weights = True
-    """Whether peers may read the weights themselves. Turn it off if they are changed in ways that torch cannot see."""
     _keeps_base = True
+    """Whether a version is still there when the next one comes. If a subclass says no, it is sent no patches."""
 
     def __init__(
         self,
@@ -58,61 +75,51 @@ class Receiver:
         rank: int = 0,
         world_size: int = 1,
         store: StoreLike = None,
-        transport: Transports = "auto",
+        transport: str | Sequence[str] = "auto",
         mode: Mode = "auto",
         frozen: str | Iterable[str] = (),
         timeout: float = 60.0,
         archive: ArchiveLike | None = None,
         follow: bool = True,
+        lend_weights: bool = True,
     ) -> None:
-        self._follows, archive = arguments.follows(follow), None if archive is None else Archive.of(archive)
-        rank, world_size = arguments.place(rank, world_size, MAX_REPLICA_RANKS)
-        self._weights, self._watch = weights, Watch(weights)
-        self._frozen = as_globs(frozen)
-        shards = self._shards()
+        self._follows = arguments.boolean("follow", follow)
+        self._lends_weights = arguments.boolean("lend_weights", lend_weights)
+        archive = None if archive is None else as_archive(archive)
+        rank, world_size = arguments.rank_in_group(rank, world_size, MAX_REPLICA_RANKS)
+        self._weights, self._watch, self._frozen = weights, Watch(weights), arguments.globs(frozen)
+        shards = wanted_shards(self._watch.shards(), self._frozen, weights)
         if world_size == 1 and not shards:
             raise PlanError("there is nothing to receive: `weights` is empty, or `frozen` matches every name")
-        self.replica = _name(replica, world_size, shards)
-        """The name under which trainers report this replica."""
+        self._replica = _replica_name(replica, world_size, shards)
         if archive and store is None and world_size == 1 and not has_ray():
             store = dist.HashStore()
-        self._station = station = Station(channel, store, transport, timeout, self.replica, main_gpu(shards))
-        landing = None
+
+        self._station = station = Station(channel, store, transport, timeout, self._replica, main_gpu(shards))
+        spare = lead = None
         try:
-            self._buffers = make_buffers(shards, mode)
-            self.mode = self._buffers.mode
-            """The mode in use, which is never "auto"."""
+            self._buffers = buffers = make_buffers(shards, mode)
             self._watch.shards()  # They may just have moved.
-            self._landing = landing = Landing(station, self._buffers, archive)
-            inplace = self.mode == "inplace"
+            self._spare = spare = SpareBuffer(station, buffers, archive)
+            inplace = buffers.mode == "inplace"
             terms = 'mode="inplace"' if inplace else "a mode with a spare buffer"
             terms += " and archive=" * bool(archive) + " and follow=False" * (not follow)
-            manifest = self._buffers.manifest
-            listing = station.meet(
-                manifest, rank, world_size, terms, can_relay=not inplace, follows=follow, keeps_base=self._keeps_base
-            )
-            finder = Finder(station, listing, landing.lender.mail, archive) if rank == 0 else None
+            traits = {"can_relay": not inplace, "follows": follow, "keeps_base": self._keeps_base}
+            listing = station.meet(buffers.manifest, rank, world_size, terms, **traits)
+            if rank == 0:
+                lead = Lead(station, listing, spare.lender, archive, inplace=inplace, follow=follow)
         except BaseException:
             station.close()
-            if landing:
-                landing.close()
+            if spare:
+                spare.close()
             raise
         with station:
-            self._rank = ReplicaRank(station.node, listing.entry.lead, rank, landing, inplace=inplace, follow=follow)
-            self._guard = Guard(station, listing.entry.lead, rank, self._rank)
-            station.node.machines = [self._guard, self._rank]
-            monitor = None
-            if finder:
-                lead = ReplicaLead(
-                    station.node, listing.group.mailboxes, channel, finder, inplace=inplace, follow=follow
-                )
-                landing.lender.wholes = lambda: (lead.held.version, lead.served.version)
-                station.node.machines.append(lead)
-                monitor = Monitor(station, listing, lead, finder)
-                station.keep_up(partial(_keep_up, station, listing, lead, monitor), monitor.has_news)
-        self._is_stale = False
-        self._turn = Turn("swap")
-        self._close = partial(_close, station, self._rank, landing, listing if rank == 0 else None, monitor, finder)
+            self._rank = ReplicaRank(station.node, listing.entry.lead, rank, spare, inplace=inplace, follow=follow)
+            self._self_check = SelfCheck(station, listing.entry.lead, rank, self._rank)
+            station.node.machines = [self._self_check, self._rank, *([lead.machine] if lead else [])]
+        self._lead, self._has_lost_weights = lead, False
+        self._in_swap = ExclusiveCall("swap")
+        self._close = partial(_close, station, self._rank, spare, lead)
         close_when_dropped(self, self._close)
 
     @property
@@ -122,27 +129,41 @@ class Receiver:
 
     @property
     def step(self) -> int | None:
-        """The trainer's `step` for that version."""
+        """The `step` that the trainers gave that version, if they gave one."""
         return self._rank.served.step
+
+    @property
+    def replica(self) -> str:
+        """The name under which trainers report this replica."""
+        return self._replica
+
+    @property
+    def mode(self) -> Mode:
+        """The mode in use, which is never "auto"."""
+        return self._buffers.mode
 
     def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
         """Serves the newest whole version, and returns its number. All ranks of the replica call it at the same point.
 
-        It waits for a transfer only if the weights are older than `min_version`: for `timeout` seconds, or by default
-        for as long as the trainer is alive. Weights on a GPU change in the order of the current stream.
+        With no argument it does not wait for a transfer, and keeps the weights if nothing newer is whole or if
+        `follow=False`. Weights on a GPU change in the order of the current stream.
 
-        With follow=False, `version` loads exactly that one, newer or older, and no argument keeps the weights.
+        Args:
+            min_version: If the weights are older than this version, waits for it or a newer one.
+            version: With `follow=False`, loads exactly this version, newer or older.
+            timeout: How many seconds to wait before it raises `SyncTimeout`. None waits while a trainer is alive.
         """
         wants = None if min_version is None else arguments.integer("min_version", min_version)
         if version is not None:
             wants = arguments.exact_version(version, min_version, self._follows)
-        with self._turn:
-            return self._meet(wants, arguments.patience_s(timeout), is_exact=version is not None)
+        with self._in_swap:
+            return self._swap(wants, arguments.patience_s(timeout), is_exact=version is not None)
 
     def wait(self, min_version: int, *, timeout: float | None = None) -> int:
-        """Returns once `swap` has `min_version` or a newer one to serve, and changes no weights.
+        """Waits until `swap` has `min_version` or a newer one to serve, and returns its number. It changes no weights.
 
-        Any one rank may call it, from any thread. With mode="inplace" it returns once the version is on offer.
+        Any one rank may call it, from any thread. With `mode="inplace"` it returns once the version is on offer.
+        `timeout` is as for `swap`.
         """
         station, rank = self._station, self._rank
         min_version, timeout = arguments.integer("min_version", min_version), arguments.patience_s(timeout)
@@ -154,7 +175,7 @@ class Receiver:
             finally:
                 rank.end_wait(wait)
         if isinstance(result, Failure):
-            raise station.node.explain(result).error()
+            raise self._error(result)
         return result
 
     def close(self) -> None:
@@ -167,85 +188,72 @@ class Receiver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _meet(self, min_version: int | None, timeout: float | None, *, is_exact: bool) -> int:
-        station, rank = self._station, self._rank
+    def _swap(self, wants: int | None, timeout_s: float | None, *, is_exact: bool) -> int:
+        """One meeting of the replica's ranks: enter, await the lead's verdict, apply it, and leave."""
+        station, rank, channel = self._station, self._rank, self._station.directory.channel
         station.check_open()
-        if self.mode == "inplace" and min_version is not None:
+        if wants is not None and self.mode == "inplace":  # They are written during the meeting.
             self._follow_weights()
-        served, error, channel = rank.served, None, station.directory.channel
-        is_meeting, verdict = False, None
+        served, verdict, error, has_entered = rank.served, None, None, False
         try:  # From before the meeting starts, so that Ctrl-C cannot leave it open.
             with station.lock:
                 station.read_clock()
-                self._guard.was_interrupted = False
-                if not (is_meeting := rank.enter(min_version, timeout, is_exact=is_exact)):
+                self._self_check.was_interrupted = False
+                if not (has_entered := rank.enter(wants, timeout_s, is_exact=is_exact)):
                     return served.version
-                self._landing.await_kernels(self._buffers.users())
-            with metrics.pause(channel, "wait"), station:
-                verdict = station.until(rank.verdict, timeout)
+                self._spare.await_kernels(self._buffers.kernels_in_flight())
+            with metrics.pause(channel, "wait"), station.lock:
+                verdict = station.until(rank.verdict, timeout_s)
             if verdict != served and not (error := self._follow_weights()):
-                swap = partial(self._landing.swap, verdict.meeting, self._watch if self.lends_weights else None)
+                apply = partial(self._spare.swap, verdict.meeting, self._watch if self._lends_weights else None)
                 try:
                     with metrics.pause(channel, "apply"):
-                        swap()
+                        apply()
                     served = verdict
                 except KeyboardInterrupt:  # The weights and their number must not part.
-                    swap()
+                    apply()
                     served = verdict
                     raise
         finally:
-            if is_meeting:
+            if has_entered:
                 with station:
-                    self._guard.was_interrupted = not error and served != verdict
+                    self._self_check.was_interrupted = not error and served != verdict
                     failure = rank.leave(served)
-        if raised := error or (failure and station.node.explain(failure).error()):
+        if raised := error or (failure and self._error(failure)):
             metrics.SWAP_FAILURES.labels(channel, type(raised).__name__).inc()
             raise raised
         return served.version
 
-    def _shards(self) -> list[Shard]:
-        shards = self._watch.shards()
-        weights = owners(shards)  # Scales are frozen with their weight, and never without it.
-        shards = [
-            each
-            for each in shards
-            if not any(fnmatchcase(weights.get(each.name, each.name), glob) for glob in self._frozen)
-        ]
-        check_cuts(shards, self._weights)
-        shards = with_scales(shards)
-        if unplaced := [shard.name for shard in shards if shard.tensor.is_meta]:
-            raise PlanError(
-                [f"{name}: it is on the meta device, so it has no memory; use to_empty()" for name in unplaced]
-            )
-        check_writable(shards)
-        return shards
+    @property
+    def _swaps(self) -> int:
+        """For subclasses: it changes with each swap that has written the weights."""
+        return self._rank.served.meeting
 
     def _follow_weights(self) -> PlanError | None:
         """Makes sure that a version will reach the weights as they are now. If not, the replica hears why."""
-        if not self._is_stale and not self._watch.changed():
+        if not self._has_lost_weights and not self._watch.changed():
             return None
         error = None
-        self._landing.holdings.lose_weights()
+        self._spare.lendables.lose_weights()
         try:
-            shards = self._shards()
+            shards = wanted_shards(self._watch.shards(), self._frozen, self._weights)
             if not Layout.mirrored(shards).manifest.same_boxes(self._buffers.manifest):
                 raise PlanError("the weights' layout is not the one that this Receiver was made with; make a new one")
             self._buffers.follow(shards)
         except PlanError as raised:
             error = raised
         with self._station:
-            self._is_stale, self._rank.failure = bool(error), Failure.of(error) if error else None
+            self._has_lost_weights, self._rank.failure = bool(error), Failure.of(error) if error else None
         return error
 
+    def _error(self, failure: Failure) -> WeightSyncError:
+        """With what this process knows of the cause, and the protocol does not."""
+        if failure.kind == "SyncTimeout" and self._lead and self._lead.is_alone:
+            failure = Failure(failure.kind, failure.text + self._station.directory.other_channels)
+        return self._station.node.explain(failure).error()
 
-def as_globs(frozen: str | Iterable[str]) -> tuple[str, ...]:
-    globs = tuple(frozen) if isinstance(frozen, Iterable) and not isinstance(frozen, str) else (frozen,)
-    if not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f'frozen must be glob patterns of names, such as ["visual.*"], not {frozen!r}')
-    return globs
 
-
-def _name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
+def _replica_name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
     if replica is not None:
         if not (isinstance(replica, str) and replica.isprintable() and 0 < len(replica.encode()) <= MAX_NAME_BYTES):
             raise ValueError(f"replica must be a printable name of 1 to {MAX_NAME_BYTES} bytes, not {replica!r}")
@@ -253,40 +261,16 @@ def _name(replica: str | None, world_size: int, shards: Sequence[Shard]) -> str:
     remedy = "give all ranks of one replica the same replica=, and each its rank= and world_size="
     if world_size > 1:
         raise ValueError(f"a replica of {world_size} ranks needs a name; {remedy}")
-    held = dict.fromkeys((shard.name for shard in shards), 0)
-    for shard in shards:
-        held[shard.name] += shard.tensor.numel()
-    for shard in shards:
-        if held[shard.name] < math.prod(shard.shape):
-            raise ValueError(f"this rank holds only part of {shard.name}, so it cannot be a replica alone; {remedy}")
+    if name := held_in_part(shards):
+        raise ValueError(f"this rank holds only part of {name}, so it cannot be a replica alone; {remedy}")
     return f"replica-{secrets.token_hex(4)}"
 
 
-def _keep_up(station: Station, listing: Listing, lead: ReplicaLead, monitor: Monitor) -> None:
-    """Stays on the roster, and reminds a restarted store of the newest epoch and version."""
-    if lead.failure or monitor.renew():
-        return
-    roster = listing.keep_up(station.directory, lambda each: each.knowing(lead.epoch, lead.highest))
-    if roster and roster.entry(listing.replica) != listing.entry:
-        with station:
-            lead.failure = Failure("Superseded", f"a newer replica has taken the name {listing.replica!r}")
-    elif roster:
-        monitor.keep_up(roster)
-
-
-def _close(
-    station: Station,
-    rank: ReplicaRank,
-    landing: Landing,
-    listing: Listing | None,
-    monitor: Monitor | None,
-    finder: Finder | None,
-) -> None:
-    if monitor:
-        monitor.close()
+def _close(station: Station, rank: ReplicaRank, spare: SpareBuffer, lead: Lead | None) -> None:
+    """It holds no reference to the Receiver, so it can run once that is dropped."""
     with station:
         rank.failure = Failure("ChannelClosed", "its Receiver has been closed")
-    station.close(partial(listing.withdraw, station.directory) if listing else None)
-    if finder:
-        finder.close()
-    landing.close()
+    station.close(lead.withdraw if lead else None)
+    if lead:
+        lead.close()
+    spare.close()

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from weightsync.channel.descriptors import LINKS_PER_ROUTE
+from weightsync.channel.file_limit import LINKS_PER_ROUTE
 from weightsync.deltas import notes
 from weightsync.engine import Batch, Descriptor, DeviceMemory, Engine, Link, SharedMemory
 from weightsync.errors import TransportError

@@ -13,6 +13,7 @@ from weightsync.channel.worker import Worker
 from weightsync.deltas import Patcher, notes
 from weightsync.deltas.notes import Ask, Kind, Note
 from weightsync.engine import Descriptor, Link
+from weightsync.engine.counter import count_locally
 from weightsync.engine.link import join
 from weightsync.errors import TransportError
 from weightsync.protocol.messages import Failure, Offer, immediate
@@ -227,7 +228,7 @@ class Streams:
             if self._arrival is arrival:
                 self.moved += 1
                 if not stream.unfinished:
-                    self._counter.add(immediate(arrival.offer.version))
+                    count_locally(self._counter, immediate(arrival.offer.version))
 
     def _refuse(self, arrival: _Arrival, error: BaseException) -> None:
         with self._station:

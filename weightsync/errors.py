@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 
 class WeightSyncError(Exception):
-    """The base of every error below."""
+    """The base of all weightsync's errors. A bad argument raises `TypeError` or `ValueError` instead."""
 
 
 class PlanError(WeightSyncError):
-    """The two sides' layouts cannot be right. `faults` has one entry for each defect."""
+    """The two sides' layouts cannot be right, so nothing was written. Made by weightsync."""
+
+    faults: tuple[str, ...]
+    """One line for each defect, with the tensor's name and the remedy."""
 
     def __init__(self, faults: str | Sequence[str]) -> None:
         self.faults = (faults,) if isinstance(faults, str) else tuple(faults)
@@ -23,7 +26,7 @@ class TransportError(WeightSyncError):
 
 
 class SyncTimeout(WeightSyncError, TimeoutError):
-    """A wait ran out. The message names who is late."""
+    """A wait ran out. The message names who is late. It is also a `TimeoutError`."""
 
 
 class ChannelClosed(WeightSyncError):

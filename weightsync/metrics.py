@@ -15,19 +15,41 @@ from torch.autograd import profiler
 # From the flip of a small model to the sync of a large one over a slow network.
 _BUCKETS_S = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
-SYNC_SECONDS = Histogram("weightsync_sync_seconds", "Syncs that succeeded", ["channel"], buckets=_BUCKETS_S)
-STAGE_SECONDS = Histogram("weightsync_sync_stage_seconds", "Their stages", ["channel", "stage"], buckets=_BUCKETS_S)
-SENT_BYTES = Counter("weightsync_sent_bytes", "Weights that this rank put on the wire", ["channel"])
+SYNC_SECONDS = Histogram(
+    "weightsync_sync_seconds", "Duration of the syncs that succeeded", ["channel"], buckets=_BUCKETS_S
+)
+STAGE_SECONDS = Histogram(
+    "weightsync_sync_stage_seconds",
+    "Duration of each stage of the syncs that succeeded",
+    ["channel", "stage"],
+    buckets=_BUCKETS_S,
+)
+SENT_BYTES = Counter(
+    "weightsync_sent_bytes", "Bytes of weights and patches that this rank put on the wire", ["channel"]
+)
 SYNC_FAILURES = Counter("weightsync_sync_failures", "Syncs that raised", ["channel", "error"])
-DELIVERIES = Counter("weightsync_deliveries", "Versions offered to a replica", ["channel", "result"])
-PAUSE_SECONDS = Histogram("weightsync_pause_seconds", "Time inside swap()", ["channel", "stage"], buckets=_BUCKETS_S)
-SWAP_FAILURES = Counter("weightsync_swap_failures", "Swaps that raised", ["channel", "error"])
-CACHE_BYTES = Counter("weightsync_cache_bytes", "Read from an archive: from the cache, or past it", ["result"])
-CACHE_EVICTED_BYTES = Counter("weightsync_cache_evicted_bytes", "Removed from the cache to make room")
-CACHE_DAMAGED_PIECES = Counter("weightsync_cache_damaged_pieces", "Cached pieces that did not have their digest")
-LOADS = Counter("weightsync_loads", "How each tier did for a replica's loads", ["channel", "tier", "result"])
-LOAD_SECONDS = Histogram("weightsync_load_seconds", "Loads that succeeded", ["channel", "tier"], buckets=_BUCKETS_S)
-LOADED_BYTES = Counter("weightsync_loaded_bytes", "What this rank got in them", ["channel", "tier"])
+DELIVERIES = Counter("weightsync_deliveries", "Replicas that a sync delivered to or failed", ["channel", "result"])
+PAUSE_SECONDS = Histogram(
+    "weightsync_pause_seconds",
+    "Time inside the calls of swap() that waited or changed the weights",
+    ["channel", "stage"],
+    buckets=_BUCKETS_S,
+)
+SWAP_FAILURES = Counter("weightsync_swap_failures", "Calls of swap() that raised", ["channel", "error"])
+CACHE_BYTES = Counter(
+    "weightsync_cache_bytes", "Bytes read from an archive, from the disk cache or past it", ["result"]
+)
+CACHE_EVICTED_BYTES = Counter("weightsync_cache_evicted_bytes", "Bytes removed from the disk cache to make room")
+CACHE_DAMAGED_PIECES = Counter(
+    "weightsync_cache_damaged_pieces", "Pieces in the disk cache that did not match their digest"
+)
+LOADS = Counter(
+    "weightsync_loads", "Hits, misses and failures of each tier in a replica's loads", ["channel", "tier", "result"]
+)
+LOAD_SECONDS = Histogram(
+    "weightsync_load_seconds", "Duration of the loads that succeeded", ["channel", "tier"], buckets=_BUCKETS_S
+)
+LOADED_BYTES = Counter("weightsync_loaded_bytes", "Bytes that this rank got in loads", ["channel", "tier"])
 
 _NO_SPAN = nullcontext()
 
@@ -71,7 +93,7 @@ class _Versions(Collector):
     def collect(self) -> list[GaugeMetricFamily]:
         labels = ["channel", "replica"]
         serving = GaugeMetricFamily("weightsync_served_version", "The version that a replica serves", labels=labels)
-        lag = GaugeMetricFamily("weightsync_lag_versions", "How far that is behind the newest", labels=labels)
+        lag = GaugeMetricFamily("weightsync_lag_versions", "How many versions a replica is behind", labels=labels)
         for names, versions in self._replicas.copy().items():
             served, newest = versions()
             serving.add_metric(names, served)

@@ -20,9 +20,9 @@ from weightsync.errors import WeightSyncError
 from weightsync.protocol.loads import MIN_PAUSE_S, Load, Need, Origin, Result, Shunned
 from weightsync.protocol.messages import Offer, Tier
 from weightsync.protocol.roster import Roster
-from weightsync.rollout.loading.mail import Label, Mail
+from weightsync.rollout.loading.messages import Inbox, Label
 from weightsync.rollout.loading.peers import PeerLoad, Peers, Source
-from weightsync.rollout.loading.stored import MAX_FALLBACKS, Lookout, Sighting
+from weightsync.rollout.loading.stored import MAX_FALLBACKS, ArchiveContents, ArchiveSearch
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +35,19 @@ MAX_SURVEY_PAUSE_S = 30.0
 LOADS_SHOWN = 4
 
 Holders = Mapping[Label, Sequence[Source]]
-_SILENT = Sighting({}, "it does not answer")
+_SILENT = ArchiveContents({}, "it does not answer")
 
 
 class Finder:
     """The protocol's `Finder`."""
 
-    def __init__(self, station: Station, listing: Listing, mail: Mail, archive: Archive | None) -> None:
+    def __init__(self, station: Station, listing: Listing, inbox: Inbox, archive: Archive | None) -> None:
         tiers: tuple[Tier, ...] = get_args(Tier) if archive else ("peers",)
         self.scores = {tier: Score() for tier in tiers}
         self.loads: deque[Loaded] = deque(maxlen=LOADS_SHOWN)
         self._station, self._listing = station, listing
-        self._peers = Peers(station, listing, mail)
-        self._lookout = Lookout(archive, listing.own) if archive else None
+        self._peers = Peers(station, listing, inbox)
+        self._archive = ArchiveSearch(archive, listing.own) if archive else None
         self._worker = Worker("finder")
         self._need: Need | None = None
         self._question: object = None
@@ -99,8 +99,8 @@ class Finder:
         """After the station."""
         self._stop_fetching()
         self._worker.stop(0)
-        if self._lookout:
-            self._lookout.close()
+        if self._archive:
+            self._archive.close()
 
     def _stop_fetching(self) -> None:
         load, self._fetching = self._fetching, None
@@ -110,29 +110,29 @@ class Finder:
     # ---- On the finder's thread ----
 
     def _search(self, need: Need, shunned: Shunned) -> Load | str:
-        looking = self._lookout.look(need, shunned) if self._lookout else None
+        looking = self._archive.look(need, shunned) if self._archive else None
         patience_s = min(EXACT_PATIENCE_S, self._station.node.timeout_s / 2) if need.is_exact else PATIENCE_S
-        roster, sighting = self._roster(need), _sighting(looking, patience_s)
+        roster, contents = self._roster(need), _await_contents(looking, patience_s)
         goal = need.lowest if need.is_exact else need.missed or roster.version
-        newest = max(sighting.cached, default=None)
+        newest = max(contents.cached, default=None)
         # Peers may hold a later trainer's version, whatever its number.
         epoch = roster.trainer.epoch if roster.trainer and not need.is_exact else 0
-        is_on_disk = newest and sighting.cached[newest] and (newest.version, "disk") not in shunned
+        is_on_disk = newest and contents.cached[newest] and (newest.version, "disk") not in shunned
         if newest and is_on_disk and newest.version >= goal and newest.epoch >= epoch:
             return self._archived(newest, "disk")
         holders = self._survey(roster, need, max(goal, newest.version if newest else 0), shunned)
-        load = self._choose(need, shunned, sighting, holders)
-        if isinstance(load, str) and sighting is _SILENT:
-            return self._choose(need, shunned, _sighting(looking, self._station.node.timeout_s / 2), holders)
+        load = self._choose(need, shunned, contents, holders)
+        if isinstance(load, str) and contents is _SILENT:
+            return self._choose(need, shunned, _await_contents(looking, self._station.node.timeout_s / 2), holders)
         return load
 
-    def _choose(self, need: Need, shunned: Shunned, sighting: Sighting, holders: Holders) -> Load | str:
+    def _choose(self, need: Need, shunned: Shunned, contents: ArchiveContents, holders: Holders) -> Load | str:
         versions = ", ".join(map(str, sorted({label.version for label in holders})))
         held = f"they hold only version {versions}" if versions else "none is known to hold it"
-        lacks = {"disk": "not cached", "peers": held, "storage": sighting.lack}
-        labels = {label for label in (*holders, *sighting.cached) if need.admits(label.version, label.epoch)}
-        if need.is_exact and sighting.cached:  # A peer may hold another run's version of that number.
-            labels = set(sighting.cached)
+        lacks = {"disk": "not cached", "peers": held, "storage": contents.lack}
+        labels = {label for label in (*holders, *contents.cached) if need.admits(label.version, label.epoch)}
+        if need.is_exact and contents.cached:  # A peer may hold another run's version of that number.
+            labels = set(contents.cached)
         faults: dict[str, str] = {}
 
         def is_shunned(tier: Tier, origin: Origin) -> bool:
@@ -141,16 +141,18 @@ class Finder:
             return reason is not None
 
         for label in sorted(labels, key=lambda each: each[:2], reverse=True):
-            if sighting.cached.get(label) and not is_shunned("disk", "disk"):
+            if contents.cached.get(label) and not is_shunned("disk", "disk"):
                 return self._archived(label, "disk")
             if sources := [each for each in holders.get(label, ()) if not is_shunned("peers", each.lead.key)]:
                 if isinstance(load := self._peers.plan(label, sources), Load):
                     return load
                 faults.setdefault("peers", f"version {label.version} cannot be used: {load}")
-            if label in sighting.cached and not is_shunned("storage", "storage"):
+            if label in contents.cached and not is_shunned("storage", "storage"):
                 return self._archived(label, "storage")
+        if not holders and not self._archive:
+            return "no other replica is known to hold it, and this Receiver has no archive"
         told = "; ".join(f"{tier}: {(lacks | faults)[tier]}" for tier in self.scores)
-        return told if self._lookout else f"{told}; and this Receiver has no archive="
+        return told if self._archive else f"{told}; and this Receiver has no archive"
 
     def _archived(self, label: Label, tier: Tier) -> Load:
         counts = (0,) * self._listing.world_size
@@ -179,7 +181,7 @@ class Finder:
         return self._holders
 
 
-def _sighting(looking: Future[Sighting] | None, patience_s: float) -> Sighting:
+def _await_contents(looking: Future[ArchiveContents] | None, patience_s: float) -> ArchiveContents:
     if not looking:
-        return Sighting({})
+        return ArchiveContents({})
     return looking.result() if wait([looking], patience_s).done else _SILENT

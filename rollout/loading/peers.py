@@ -12,8 +12,8 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from weightsync._native.copies import DTYPES
-from weightsync.channel.descriptors import LINKS_PER_CONTACT, require_links
 from weightsync.channel.directory import Group
+from weightsync.channel.file_limit import LINKS_PER_CONTACT, require_links
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import Station
 from weightsync.channel.store import StoreDown
@@ -23,7 +23,7 @@ from weightsync.manifest import Manifest
 from weightsync.plan import Planner
 from weightsync.protocol.loads import Load, Need, Origin
 from weightsync.protocol.messages import Offer, Peer, clip
-from weightsync.rollout.loading.mail import Answer, Ask, Label, Mail, Question, Report, post
+from weightsync.rollout.loading.messages import Answer, Inbox, Label, Question, Report, WriteRequest, send
 
 T = TypeVar("T")
 
@@ -65,8 +65,8 @@ class _Plan(NamedTuple):
 class Peers:
     """Its methods run on the finder's thread, except `fetch`."""
 
-    def __init__(self, station: Station, listing: Listing, mail: Mail) -> None:
-        self._station, self._listing, self._mail = station, listing, mail
+    def __init__(self, station: Station, listing: Listing, inbox: Inbox) -> None:
+        self._station, self._listing, self._inbox = station, listing, inbox
         self._plan: _Plan | None = None
         self._stall_s = STALL_S
 
@@ -74,7 +74,7 @@ class Peers:
 
     def survey(self, sources: Iterable[Source], need: Need, goal: int, *, is_hasty: bool) -> dict[Label, list[Source]]:
         """Those on this host come first. A hasty one stops as soon as some hold a version that will do."""
-        scope = self._station.engine.scope
+        scope = self._station.engine.mailbox.scope
         order = sorted(sources, key=lambda each: (each.lead.scope != scope, random.random()))
         holders: dict[Label, list[Source]] = defaultdict(list)
         for first in range(0, len(order), ASKED_AT_ONCE):
@@ -89,15 +89,15 @@ class Peers:
 
     def _ask_around(self, leads: Sequence[Peer], need: Need, goal: float) -> dict[int, tuple[Label, ...]]:
         engine, answers, asked = self._station.engine, dict[int, tuple[Label, ...]](), set()
-        with self._mail.box() as box, ExitStack() as links:
+        with self._inbox.replies() as replies, ExitStack() as links:
             for lead in leads:
                 with suppress(TransportError):
                     link = links.enter_context(engine.connect(lead))
-                    post(link, Question(ticket=box.ticket, reply_to=engine.mailbox))
-                    box.if_broken(link, Answer(ticket=box.ticket, lead=lead.key))
+                    send(link, Question(ticket=replies.ticket, reply_to=engine.mailbox))
+                    replies.if_broken(link, Answer(ticket=replies.ticket, lead=lead.key))
                     asked.add(lead.key)
             deadline = time.monotonic() + min(ANSWER_S, self._station.node.timeout_s / 2)
-            while asked - answers.keys() and isinstance(answer := box.get(deadline), Answer):
+            while asked - answers.keys() and isinstance(answer := replies.get(deadline), Answer):
                 answers.setdefault(answer.lead, answer.labels)
                 if any(each.version >= goal and need.admits(each.version, each.epoch) for each in answer.labels):
                     deadline = min(deadline, time.monotonic() + STRAGGLER_S)
@@ -107,7 +107,7 @@ class Peers:
 
     def plan(self, label: Label, holders: Sequence[Source]) -> PeerLoad | str:
         """A load from a few of them, or why none will do. Those on other hosts would only slow the near ones down."""
-        scope, reason = self._station.engine.scope, ""
+        scope, reason = self._station.engine.mailbox.scope, ""
         near = [each for each in holders if each.lead.scope == scope]
         for sources in near, [each for each in holders if each not in near]:
             while sources:
@@ -166,19 +166,21 @@ class Peers:
             origins = {load.writers[place].source.lead.key for place in places}
             return tuple(origins), f"rank {rank} of replica {source.name!r}: {what}"
 
-        with self._mail.box() as box, ExitStack() as links:
-            ask = partial(Ask, ticket=box.ticket, reply_to=engine.mailbox, label=label, targets=tuple(targets))
+        with self._inbox.replies() as replies, ExitStack() as links:
+            request = partial(
+                WriteRequest, ticket=replies.ticket, reply_to=engine.mailbox, label=label, targets=tuple(targets)
+            )
             for place, writer in load.writers.items():
                 try:
                     require_links(engine, LINKS_PER_CONTACT)
                     link = links.enter_context(engine.connect(writer.mailbox))
-                    post(link, ask(rank=place, world_size=load.world_size), writer.brief)
+                    send(link, request(rank=place, world_size=load.world_size), writer.brief)
                 except TransportError as error:
                     return blame([place], str(error))
-                box.if_broken(link, Report(ticket=box.ticket, rank=place, refusal="it has died or closed"))
+                replies.if_broken(link, Report(ticket=replies.ticket, rank=place, refusal="it has died or closed"))
             heard_at = dict.fromkeys(load.writers, time.monotonic())
             while heard_at and not load.ended.is_set():
-                report = box.get(time.monotonic() + STRAGGLER_S)
+                report = replies.get(time.monotonic() + STRAGGLER_S)
                 if isinstance(report, Report) and report.rank in heard_at:
                     if report.refusal:
                         return blame([report.rank], report.refusal)

@@ -14,7 +14,7 @@ from weightsync.errors import ArchiveError, WeightSyncError
 from weightsync.manifest import Manifest
 from weightsync.protocol.loads import Need, Shunned
 from weightsync.protocol.messages import Offer
-from weightsync.rollout.loading.mail import Label
+from weightsync.rollout.loading.messages import Label
 from weightsync.rollout.modes import Memory
 
 if TYPE_CHECKING:
@@ -26,12 +26,12 @@ logger = logging.getLogger(__name__)
 MAX_FALLBACKS = 8
 
 
-class Filler:
+class ArchiveLoader:
     """One rank's loads from the archive. Each call stops the one before it."""
 
     def __init__(self, archive: Archive, own: Manifest, channel: str) -> None:
         self._reader, self._channel = _reader(archive, own), channel
-        self._worker = Worker("filler")
+        self._worker = Worker("loader")
         self._stop = threading.Event()
 
     def fill(self, offer: Offer, memory: Memory) -> Future[None]:
@@ -67,23 +67,23 @@ class Filler:
         return record
 
 
-class Sighting(NamedTuple):
+class ArchiveContents(NamedTuple):
     cached: dict[Label, bool]
     """The versions that will do, and whether rank 0 has each on its disk."""
     lack: str = ""
 
 
-class Lookout:
+class ArchiveSearch:
     """What the archive has, for a replica's rank 0. It has a thread of its own, so that no load waits for it."""
 
     def __init__(self, archive: Archive, own: Manifest) -> None:
         self._reader = _reader(archive, own)
-        self._worker = Worker("lookout")
-        self._last: tuple[Need, Future[Sighting]] | None = None
+        self._worker = Worker("archive-search")
+        self._last: tuple[Need, Future[ArchiveContents]] | None = None
         self._newest: Record | None = None
         self._has_warned = self._is_closed = False
 
-    def look(self, need: Need, shunned: Shunned) -> Future[Sighting]:
+    def look(self, need: Need, shunned: Shunned) -> Future[ArchiveContents]:
         """Looks do not pile up behind one that hangs."""
         if not self._last or self._last[0] != need or self._last[1].done():
             self._last = need, self._worker.submit(lambda: self._look(need, shunned))
@@ -94,25 +94,25 @@ class Lookout:
         self._worker.submit(self._reader.close)
         self._worker.stop(0)
 
-    def _look(self, need: Need, shunned: Shunned) -> Sighting:
+    def _look(self, need: Need, shunned: Shunned) -> ArchiveContents:
         reader, cached = self._reader, {}
         try:
             newest = self._ask(need)
             if not newest:
-                return Sighting({}, f"no version {need.lowest}" if need.is_exact else "no version")
+                return ArchiveContents({}, f"no version {need.lowest}" if need.is_exact else "no version")
             if not need.admits(newest.version, newest.epoch):
                 whose = ", from older trainers" if newest.version >= need.lowest else ""
-                return Sighting({}, reader.fault or f"its newest is version {newest.version}{whose}")
+                return ArchiveContents({}, reader.fault or f"its newest is version {newest.version}{whose}")
             cached[Label(newest.epoch, newest.version, newest.step)] = reader.is_cached(newest)
         except WeightSyncError as error:
-            return Sighting({}, str(error))
+            return ArchiveContents({}, str(error))
         for version in range(newest.version - 1, max(need.lowest, newest.version - MAX_FALLBACKS) - 1, -1):
             if any((label.version, "storage") not in shunned for label in cached):
                 break
             with suppress(WeightSyncError):
                 if (record := reader.record(version)) and need.admits(version, record.epoch):
                     cached[Label(record.epoch, version, record.step)] = reader.is_cached(record)
-        return Sighting(cached)
+        return ArchiveContents(cached)
 
     def _ask(self, need: Need) -> "Record | None":
         """`swap()` with no argument raises nothing, so only the log can say why a follower stands still."""

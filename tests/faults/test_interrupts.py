@@ -30,7 +30,7 @@ class Interruptible(Rollout):
 
     def swap_until_entered(self, version):
         """Ctrl-C comes as soon as the call has begun to count, and before anything is decided."""
-        with interrupt_at(lambda frame, _: frame.f_code.co_name == "_meet" and self._receiver._rank._meeting):
+        with interrupt_at(lambda frame, _: frame.f_code.co_name == "_swap" and self._receiver._rank._meeting):
             self._receiver.swap(version)
         return self._receiver.version
 

@@ -66,7 +66,7 @@ def test_the_trainers_write_to_a_replica_on_their_own_network(transport, monkeyp
             receivers.append(channel.receiver(weights))
         assert copies([deliver(sender, *receivers)], whole) == 1
         assert_holds(served, whole)
-        assert [bool(each._landing._streams._relay._hops) for each in receivers] == [False, True]
+        assert [bool(each._spare._streams._relay._hops) for each in receivers] == [False, True]
 
 
 def test_a_wrong_relay_does_not_make_those_behind_it_go_dense(channel):
@@ -105,7 +105,7 @@ def test_those_behind_a_failed_relay_get_the_version_in_the_same_sync(channel, m
     whole = start()
     (served, replicas), sender = fleet(channel, 3), channel.sender(whole, min_replicas=2, delta=delta)
     deliver(sender, *replicas)
-    places = {rank._landing._streams._relay: index for index, replica in enumerate(replicas) for rank in replica}
+    places = {rank._spare._streams._relay: index for index, replica in enumerate(replicas) for rank in replica}
     pass_on, notes, victim = Relay.pass_on, [], []
 
     def fail_once(relay, note):
@@ -151,7 +151,7 @@ def test_a_relay_whose_weights_change_while_it_forwards_them_misleads_nobody(tra
         train({"dense": whole["dense"]}, version)
         monkeypatch.setattr(Relay, "forward", hold_back)
         syncing = in_background(sender.sync)
-        head = [each._landing._streams._relay for each in receivers].index(eventually(lambda: held)[0][0])
+        head = [each._spare._streams._relay for each in receivers].index(eventually(lambda: held)[0][0])
         receivers.pop(head).swap(version)
         served.pop(head)["dense"][1000] += 1
         monkeypatch.setattr(Relay, "forward", forward)
@@ -201,17 +201,17 @@ def test_a_relay_keeps_nothing_for_memory_that_it_has_fenced(channel):
     whole = start()
     (served, replicas), sender = fleet(channel, 2, mode="copy"), channel.sender(whole, min_replicas=2, delta=False)
     deliver(sender, *replicas)
-    [head] = [each[0] for each in replicas if each[0]._landing._streams._relay._hops]
+    [head] = [each[0] for each in replicas if each[0]._spare._streams._relay._hops]
     for version in (2, 3, 4):
         fenced = []
         with head._station:
-            head._landing.fence(fenced.append)
+            head._spare.fence(fenced.append)
         eventually(fenced.copy)
         nudge(whole, version)
         deliver(sender, *replicas)
         assert_holds(served, whole)
     gc.collect()
-    assert [len(hop.batches) for hop in head._landing._streams._relay._hops.values()] == [1]
+    assert [len(hop.batches) for hop in head._spare._streams._relay._hops.values()] == [1]
 
 
 @pytest.mark.parametrize("delta", [False, True])

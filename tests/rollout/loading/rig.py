@@ -39,8 +39,8 @@ def loans_held(monkeypatch):
     write = Lender._write
 
     def hold(self, ask, *rest):
-        holding = self._holdings.find(ask.label)
-        view = holding.view
+        lendable = self._lendables.find(ask.label)
+        view = lendable.view
 
         def late_view(own):
             seen = view(own)
@@ -48,7 +48,7 @@ def loans_held(monkeypatch):
             assert may_go.wait(PATIENCE_S)
             return seen
 
-        holding.view = late_view
+        lendable.view = late_view
         return write(self, ask, *rest)
 
     monkeypatch.setattr(Lender, "_write", hold)

@@ -149,8 +149,8 @@ def test_a_peer_of_another_dtype_is_not_used_since_two_casts_differ_from_one(cha
 def test_a_peer_of_no_use_does_not_hide_one_that_is_slower_to_answer(channel, monkeypatch):
     quick, slow = channel.receiver(blank(dtype=torch.bfloat16)), channel.receiver(blank())
     deliver(channel.sender(trained(1)), quick, slow)
-    wholes = slow._landing.lender.wholes
-    monkeypatch.setattr(slow._landing.lender, "wholes", lambda: time.sleep(BRIEF_S) or wholes())
+    wholes = slow._spare.lender.wholes
+    monkeypatch.setattr(slow._spare.lender, "wholes", lambda: time.sleep(BRIEF_S) or wholes())
     served = blank()
     assert channel.receiver(served).swap(1, timeout=PATIENCE_S) == 1
     assert_serves(served, 1)
@@ -240,8 +240,7 @@ def test_a_replica_that_missed_a_sync_catches_up_without_another(channel):
 @pytest.mark.parametrize("mode", MODES)
 def test_weights_that_their_user_has_changed_are_not_lent(channel, mode, can_torch_see):
     theirs, served = blank(), blank()
-    old = channel.receiver(theirs, mode=mode)
-    old.lends_weights = can_torch_see
+    old = channel.receiver(theirs, mode=mode, lend_weights=can_torch_see)
     deliver(channel.sender(trained(1)), old)
     (theirs["bias"] if can_torch_see else theirs["bias"].data).add_(1)
     new = channel.receiver(served)

@@ -29,7 +29,7 @@ from tests.channels import (
 from tests.channels import channel as channel
 from tests.rollout.loading.rig import Uploader, counter, loads, spoil
 from weightsync.archive.objects import Objects
-from weightsync.archive.supply import Supply
+from weightsync.archive.fetcher import Fetcher
 from weightsync.channel import station
 from weightsync.protocol import loads as searching
 
@@ -251,7 +251,7 @@ def test_a_replica_starts_from_the_disk_or_a_peer_while_the_store_is_dead(channe
 
 @pytest.mark.slow
 def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_that_is_back(s3, monkeypatch):
-    uploader, served, feed, kills = Uploader(s3.url).store(1), blank(), Supply.feed, []
+    uploader, served, feed, kills = Uploader(s3.url).store(1), blank(), Fetcher.feed, []
 
     def kill_and_feed(self, *rest):
         if not kills:
@@ -260,7 +260,7 @@ def test_a_load_that_the_stores_death_breaks_off_changes_nothing_and_ends_when_t
 
     with ws.Receiver(served, archive=s3.url) as receiver:
         receiver.swap(1)
-        monkeypatch.setattr(Supply, "feed", kill_and_feed)
+        monkeypatch.setattr(Fetcher, "feed", kill_and_feed)
         uploader.store(2)
         eventually(lambda: kills)
         with pytest.raises(ws.SyncTimeout, match="storage"):

@@ -1,7 +1,7 @@
 """What a replica that loads and its peers say to each other, over the transfer engine.
 
-A letter is the length of its JSON as u32, the JSON, and for an `Ask` a brief (plan/briefs.py). It travels in messages
-of "PEERS", a random number u64, the letter's bytes u64, and the next of those. Numbers are little-endian.
+A message is the length of its JSON as u32, the JSON, and for a `WriteRequest` a brief (plan/briefs.py). It travels in
+chunks of "PEERS", a random number u64, the message's bytes u64, and the next of those. Numbers are little-endian.
 """
 
 import logging
@@ -23,8 +23,8 @@ from weightsync.protocol.messages import MAX_REPLICA_RANKS, MAX_TRAINER_RANKS, C
 logger = logging.getLogger(__name__)
 
 # These bound what peers can make a rank keep.
-MAX_LETTER_BYTES = 256 << 20
-MAX_UNFINISHED_LETTERS = 32
+MAX_JOINED_BYTES = 256 << 20
+MAX_UNFINISHED_MESSAGES = 32
 
 _PREFIX = b"PEERS"
 _HEADER, _LENGTH = struct.Struct("<5sQQ"), struct.Struct("<I")
@@ -54,7 +54,7 @@ class Answer(BaseModel):
     kind: Literal["answer"] = "answer"
 
 
-class Ask(BaseModel):
+class WriteRequest(BaseModel):
     """To one rank of a peer: write your part. The ranks of all the peers that were chosen count as one group."""
 
     ticket: int
@@ -63,7 +63,7 @@ class Ask(BaseModel):
     rank: Count
     world_size: Annotated[int, Field(gt=0, le=MAX_TRAINER_RANKS)]
     targets: Annotated[tuple[Descriptor, ...], Field(max_length=MAX_REPLICA_RANKS)]
-    kind: Literal["ask"] = "ask"
+    kind: Literal["write"] = "write"
 
 
 class Report(BaseModel):
@@ -77,21 +77,21 @@ class Report(BaseModel):
     kind: Literal["report"] = "report"
 
 
-Letter = Question | Answer | Ask | Report
-_LETTER: TypeAdapter[Letter] = TypeAdapter(Annotated[Letter, Field(discriminator="kind")])
+Message = Question | Answer | WriteRequest | Report
+_MESSAGE: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 
 
-class Box:
+class Replies:
     """The replies that carry one ticket."""
 
     def __init__(self) -> None:
         self.ticket = secrets.randbits(63)
-        self._replies: queue.SimpleQueue[Answer | Report] = queue.SimpleQueue()
-        self.put = self._replies.put
+        self._queue: queue.SimpleQueue[Answer | Report] = queue.SimpleQueue()
+        self.put = self._queue.put
 
     def get(self, deadline: float) -> Answer | Report | None:
         try:
-            return self._replies.get(timeout=max(deadline - time.monotonic(), 0))
+            return self._queue.get(timeout=max(deadline - time.monotonic(), 0))
         except queue.Empty:
             return None
 
@@ -99,47 +99,47 @@ class Box:
         link.broken.add_done_callback(lambda _: self.put(reply))
 
 
-class Mail:
+class Inbox:
     """`on_request` runs on the engine's thread, and must not wait."""
 
-    def __init__(self, station: Station, on_request: Callable[[Question | Ask, bytes], None]) -> None:
+    def __init__(self, station: Station, on_request: Callable[[Question | WriteRequest, bytes], None]) -> None:
         self._on_request = on_request
-        self._boxes: dict[int, Box] = {}
+        self._replies: dict[int, Replies] = {}
         self._unfinished: dict[int, bytearray] = {}
         station.listen(_PREFIX, self._receive)
 
     @contextmanager
-    def box(self) -> Iterator[Box]:
-        box = Box()
-        self._boxes[box.ticket] = box
+    def replies(self) -> Iterator[Replies]:
+        replies = Replies()
+        self._replies[replies.ticket] = replies
         try:
-            yield box
+            yield replies
         finally:
-            del self._boxes[box.ticket]
+            del self._replies[replies.ticket]
 
     def _receive(self, data: bytes) -> None:
         try:
             _, number, nbytes = _HEADER.unpack_from(data)
             whole = self._unfinished.pop(number, bytearray())
             whole += memoryview(data)[_HEADER.size :]
-            if len(whole) < nbytes <= MAX_LETTER_BYTES:
+            if len(whole) < nbytes <= MAX_JOINED_BYTES:
                 self._unfinished[number] = whole
-                if len(self._unfinished) > MAX_UNFINISHED_LETTERS:
+                if len(self._unfinished) > MAX_UNFINISHED_MESSAGES:
                     del self._unfinished[next(iter(self._unfinished))]
                 return
             end = _LENGTH.size + _LENGTH.unpack_from(whole)[0]
-            letter = _LETTER.validate_json(whole[_LENGTH.size : end])
+            message = _MESSAGE.validate_json(whole[_LENGTH.size : end])
         except (struct.error, ValidationError):
-            logger.warning("ignored: %d bytes are no letter from a peer", len(data))
+            logger.warning("ignored: %d bytes are no message from a peer", len(data))
             return
-        if isinstance(letter, Question | Ask):
-            self._on_request(letter, bytes(whole[end:]))
-        elif box := self._boxes.get(letter.ticket):
-            box.put(letter)
+        if isinstance(message, Question | WriteRequest):
+            self._on_request(message, bytes(whole[end:]))
+        elif replies := self._replies.get(message.ticket):
+            replies.put(message)
 
 
-def post(link: Link, letter: Letter, brief: bytes = b"") -> Future[None]:
-    text = letter.model_dump_json().encode()
+def send(link: Link, message: Message, brief: bytes = b"") -> Future[None]:
+    text = message.model_dump_json().encode()
     whole = _LENGTH.pack(len(text)) + text + brief
     header = _HEADER.pack(_PREFIX, secrets.randbits(64), len(whole))
     return [link.send(header + whole[at : at + _ROOM_BYTES]) for at in range(0, len(whole), _ROOM_BYTES)][-1]

@@ -9,14 +9,14 @@ from weightsync.errors import TransportError
 from weightsync.layout import Layout
 from weightsync.manifest import Manifest
 from weightsync.places import by_place, main_place
-from weightsync.rollout.loading.mail import Label
+from weightsync.rollout.loading.messages import Label
 from weightsync.rollout.modes import Memory, Mode
 from weightsync.shard import with_scales
 from weightsync.weights import Watch
 
 
 @dataclass(eq=False)
-class Holding:
+class Lendable:
     """A version in some memory. What was read of it counts only if `check` passes afterwards."""
 
     label: Label
@@ -53,32 +53,32 @@ class Holding:
         return layout.manifest, Segments(*layout.table(), owner=layout.segments, device=main_place(layout.shards))
 
 
-class Holdings:
+class Lendables:
     """The protocol orders all calls but `labels` and `find`, which may come from any thread."""
 
     def __init__(self, mode: Mode) -> None:
         self._mode = mode
-        self._spare: Holding | None = None
-        self._weights: Holding | None = None
+        self._spare: Lendable | None = None
+        self._weights: Lendable | None = None
 
     @property
     def labels(self) -> set[Label]:
-        return {each.label for each in self._lendable() if not each.obstacle}
+        return {each.label for each in self._all() if not each.obstacle}
 
-    def find(self, label: Label) -> Holding:
-        for holding in self._lendable():
-            if holding.label == label:
-                return holding
+    def find(self, label: Label) -> Lendable:
+        for lendable in self._all():
+            if lendable.label == label:
+                return lendable
         raise TransportError("it does not hold that version")
 
     def land(self, label: Label, spare: Memory) -> None:
-        self._spare = Holding(label, spare)
+        self._spare = Lendable(label, spare)
 
     def swap(self, watch: Watch | None) -> None:
         """After `lose_weights` and the swap. Without a watch, the weights will not stay as they have landed."""
         if not (spare := self._spare):
             return
-        weights = Holding(spare.label, None) if self._mode == "copy" else spare
+        weights = Lendable(spare.label, None) if self._mode == "copy" else spare
         if watch:
             weights.edits = watch.edits()
             weights.watch, self._weights = watch, weights
@@ -96,12 +96,12 @@ class Holdings:
         weights, self._weights = self._weights, None
         _void(weights)
 
-    def _lendable(self) -> list[Holding]:
+    def _all(self) -> list[Lendable]:
         """The spare comes first, since no user can have touched it. Written in place, it is the weights."""
         return [each for each in (self._spare if self._mode != "inplace" else None, self._weights) if each]
 
 
-def _void(holding: Holding | None) -> None:
-    if holding:
+def _void(lendable: Lendable | None) -> None:
+    if lendable:
         with suppress(InvalidStateError):  # `close` may come from any thread.
-            holding.void.set_result(None)
+            lendable.void.set_result(None)

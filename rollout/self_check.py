@@ -1,6 +1,6 @@
 """Says why a rank cannot take a version, where its peers would otherwise only wait for it and time out."""
 
-from weightsync.channel.descriptors import LINKS_PER_ROUTE, require_links
+from weightsync.channel.file_limit import LINKS_PER_ROUTE, require_links
 from weightsync.channel.station import UPKEEP_S, Station
 from weightsync.errors import TransportError
 from weightsync.protocol.messages import Failure, Message, Order, Peer
@@ -12,8 +12,11 @@ _INTERRUPTED = Failure(
 )
 
 
-class Guard:
-    """A machine that must run before the rank's. It fails that one for as long as the cause lasts."""
+class SelfCheck:
+    """A machine that runs before the rank's, and fails that one for as long as a cause lasts.
+
+    There are two: too few file descriptors for the writers' links, and a version that Ctrl-C kept `swap()` from taking.
+    """
 
     def __init__(self, station: Station, lead: Peer, rank: int, machine: ReplicaRank) -> None:
         self.was_interrupted = False

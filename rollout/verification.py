@@ -29,8 +29,8 @@ MAX_FAULTS_NAMED = 4
 
 
 @dataclass(eq=False)
-class _Case:
-    """A version under audit."""
+class _Pending:
+    """A version that has yet to be verified."""
 
     offer: Offer
     key: int
@@ -49,40 +49,40 @@ class _Case:
         return self.is_counted and len(self.heard) == self.offer.witnesses
 
 
-class Auditor:
+class Verifier:
     """Stands between a full count and the protocol. `open` and `close` are called inside `with station:`."""
 
     def __init__(self, station: Station, manifest: Manifest, worker: Worker) -> None:
         self._station, self._manifest, self._worker = station, manifest, worker
-        self._case: _Case | None = None
+        self._pending: _Pending | None = None
         self._checklist: Checklist | None = None
 
     def open(
         self, offer: Offer, key: int, memory: Memory, landed: Callable[[Failure | None], None]
     ) -> Callable[[Failure | None], None]:
         """Returns what to call when the count is full. `landed` is called once the claims are checked too."""
-        case = self._case = _Case(offer, key, memory, landed)
+        pending = self._pending = _Pending(offer, key, memory, landed)
 
         def counted(failure: Failure | None) -> None:
             if failure:
                 landed(failure)
-            elif self._case is case:
-                case.is_counted = True
-                self._advance(case)
+            elif self._pending is pending:
+                pending.is_counted = True
+                self._advance(pending)
 
         return counted
 
     @property
     def checking_ms(self) -> int:
         """For how long a check has been under way. That is no stall, until it has taken a whole timeout."""
-        node, since = self._station.node, self._case.checked_since if self._case else None
+        node, since = self._station.node, self._pending.checked_since if self._pending else None
         return 0 if since is None else int(1000 * min(node.now - since, node.timeout_s))
 
     def close(self) -> None:
         """Gives the version up. Its memory is read no more."""
-        if self._case:
-            self._case.digester.stop()
-        self._case = None
+        if self._pending:
+            self._pending.digester.stop()
+        self._pending = None
 
     def receive(self, data: bytes) -> None:
         try:
@@ -91,37 +91,37 @@ class Auditor:
             logger.warning("ignored: %s", error)
             return
         with self._station:
-            case = self._case
-            if not case or (part.key, part.version) != (case.key, case.offer.version):
+            pending = self._pending
+            if not pending or (part.key, part.version) != (pending.key, pending.offer.version):
                 return
-            if part.rank < case.offer.witnesses and part.rank not in case.heard:
-                case.parts[part.rank][part.number] = part.claims
-                if len(case.parts[part.rank]) >= part.total:
-                    case.heard.add(part.rank)
-                    self._advance(case)
+            if part.rank < pending.offer.witnesses and part.rank not in pending.heard:
+                pending.parts[part.rank][part.number] = part.claims
+                if len(pending.parts[part.rank]) >= part.total:
+                    pending.heard.add(part.rank)
+                    self._advance(pending)
 
-    def _advance(self, case: _Case) -> None:
+    def _advance(self, pending: _Pending) -> None:
         def checked(future: Future[None]) -> None:
-            if self._case is case:
-                self._case = None
-                case.landed(Failure.of(error) if (error := future.exception()) else None)
+            if self._pending is pending:
+                self._pending = None
+                pending.landed(Failure.of(error) if (error := future.exception()) else None)
 
-        if case.is_complete:
-            case.checked_since = self._station.node.now
-            self._station.when_done(self._worker.submit(lambda: self._check(case)), checked)
+        if pending.is_complete:
+            pending.checked_since = self._station.node.now
+            self._station.when_done(self._worker.submit(lambda: self._check(pending)), checked)
 
-    def _check(self, case: _Case) -> None:
+    def _check(self, pending: _Pending) -> None:
         """On the worker's thread."""
-        parts = [(rank, each[number]) for rank, each in sorted(case.parts.items()) for number in sorted(each)]
+        parts = [(rank, each[number]) for rank, each in sorted(pending.parts.items()) for number in sorted(each)]
         table = np.concatenate([part for _, part in parts])
         places, claimed = table[:, :-1], table[:, -1]
         if not self._checklist or not np.array_equal(self._checklist.places, places):
             self._checklist = Checklist(self._manifest, places)
-        found = self._checklist.digests(case.memory, case.digester)
+        found = self._checklist.digests(pending.memory, pending.digester)
         if not np.array_equal(found, claimed):
             ranks = np.repeat([rank for rank, _ in parts], [len(part) for _, part in parts])
             faults = self._checklist.faults(ranks, claimed, found)
-            raise TransportError(f"version {case.offer.version} failed verification: {faults}")
+            raise TransportError(f"version {pending.offer.version} failed verification: {faults}")
 
 
 class Checklist:
