@@ -19,7 +19,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from weightsync.trainers import group, grpo
+from weightsync.channel.store import serve
+from weightsync.trainers import grpo, process_group
 from weightsync.trainers.sender import Sender, SyncReport
 
 T = TypeVar("T")
@@ -37,14 +38,14 @@ class Trainer:
         self._world_size = dp * fsdp
         self._device = torch.device(device)  # Ray shows an actor only its own GPU.
 
-    def listen(self) -> group.Address:
+    def listen(self) -> process_group.Address:
         """On rank 0: where the ranks will meet."""
-        self._store = group.host_store(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+        self._store = serve(ray.util.get_node_ip_address(), 0)  # type: ignore[no-untyped-call]
         return self._store.host, self._store.port
 
     def start(
         self,
-        address: group.Address,
+        address: process_group.Address,
         source: str | PreTrainedConfig,
         *,
         resume: Path | None,
@@ -53,11 +54,13 @@ class Trainer:
         archive: str | None,
         learning_rate: float,
         seed: int,
-        timeout_s: float,
+        stage_timeout_s: float,
         silence_s: float,
     ) -> None:
         """`source` names a model, or is the config of one to initialise from `seed`. `resume` is a `checkpoint`."""
-        group.join(address, rank=self._rank, world_size=self._world_size, device=self._device.type, timeout_s=timeout_s)
+        process_group.join(
+            address, rank=self._rank, world_size=self._world_size, device=self._device.type, timeout_s=stage_timeout_s
+        )
         torch.manual_seed(seed)  # The same on every rank, since each keeps its own slice of what it builds.
         self._model = _load(source)
         mesh = init_device_mesh(self._device.type, self._mesh_shape, mesh_dim_names=("dp", "fsdp"))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cache
 
 from weightsync import metrics
 from weightsync.channel.status import Contact, Fault, Post
@@ -11,6 +12,7 @@ logger = logging.getLogger(__name__)
 
 # The post is sent every second, and may have an error for each of hundreds of replicas.
 _MAX_ERROR_BYTES = 512
+_STRANGER = Contact()
 
 
 class Monitor:
@@ -19,22 +21,26 @@ class Monitor:
         """Replaced and never changed, so any thread may read it."""
         self._channel, self._is_lead = channel, rank == 0
         self._failing: set[str] = set()
+        # Finding a series by its labels takes longer than adding to it.
+        self._sent_bytes, self._seconds = cache(metrics.SENT_BYTES.labels), cache(metrics.SYNC_SECONDS.labels)
+        self._deliveries, self._stage_seconds = cache(metrics.DELIVERIES.labels), cache(metrics.STAGE_SECONDS.labels)
 
     def ended(self, outcome: Outcome, step: int | None, nbytes: int, transports: Mapping[str, str]) -> None:
         """After every sync, whether or not it raises."""
-        metrics.SENT_BYTES.labels(self._channel).inc(nbytes)
+        self._sent_bytes(self._channel).inc(nbytes)
         if outcome.failure:
             metrics.SYNC_FAILURES.labels(self._channel, outcome.failure.kind).inc()
         if self._is_lead:
-            metrics.DELIVERIES.labels(self._channel, "delivered").inc(len(outcome.delivered))
-            metrics.DELIVERIES.labels(self._channel, "failed").inc(len(outcome.failed))
-            self._log(outcome)
+            self._deliveries(self._channel, "delivered").inc(len(outcome.delivered))
+            self._deliveries(self._channel, "failed").inc(len(outcome.failed))
+            if outcome.failed or self._failing:
+                self._log(outcome)
             self.post = self._next_post(outcome, step, transports)
 
     def succeeded(self, seconds: float, stages: Mapping[str, float]) -> None:
-        metrics.SYNC_SECONDS.labels(self._channel).observe(seconds)
+        self._seconds(self._channel).observe(seconds)
         for stage, stage_seconds in stages.items():
-            metrics.STAGE_SECONDS.labels(self._channel, stage).observe(stage_seconds)
+            self._stage_seconds(self._channel, stage).observe(stage_seconds)
 
     def _log(self, outcome: Outcome) -> None:
         """Only changes: a dead replica fails every sync until it is forgotten."""
@@ -55,10 +61,11 @@ class Monitor:
         last = self.post
         replicas = dict(last.replicas) if outcome.failure else {}
         for name, _ in outcome.delivered:
-            known = last.replicas.get(name, Contact())
-            replicas[name] = Contact(transport=transports.get(name), last_error=known.last_error)
+            known = last.replicas.get(name, _STRANGER)
+            used = transports.get(name)
+            replicas[name] = known if known.transport == used else Contact(transport=used, last_error=known.last_error)
         for name, reason in outcome.failed:
-            known = last.replicas.get(name, Contact())
+            known = last.replicas.get(name, _STRANGER)
             replicas[name] = Contact(transport=known.transport, last_error=fault(reason))
         return Post(
             holds=outcome.version if outcome.delivered else last.holds,

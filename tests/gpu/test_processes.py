@@ -13,8 +13,8 @@ from tests.channels import PATIENCE_S, assert_serves, blank, deliver, eventually
 from tests.channels import channel as channel
 from tests.gpu.rigs import RIGS, Real
 from tests.gpu.test_sync import get, put
-from weightsync.engine import Descriptor, DeviceMemory, Engine
 from weightsync.channel.store import serve
+from weightsync.engine import Descriptor, DeviceMemory, Engine
 
 NBYTES = 3 << 20
 
@@ -132,7 +132,7 @@ def start_trainer(device, store, address):
     _kept["stack"] = stack = ExitStack()
     stack.enter_context(pytest.MonkeyPatch.context()).setattr(actor, "Sender", partial(ws.Sender, store=store))
     _kept["actor"] = trainer = actor.Trainer(0, dp=1, fsdp=1, device=device, threads=1)
-    options = {"learning_rate": 1e-2, "seed": 0, "timeout_s": PATIENCE_S, "silence_s": PATIENCE_S}
+    options = {"learning_rate": 1e-2, "seed": 0, "stage_timeout_s": PATIENCE_S, "silence_s": PATIENCE_S}
     trainer.start(address, tiny_model(), resume=None, archive=None, channel="policy", transport="auto", **options)
     stack.callback(_clear_sharding_prop_cache)  # It would hand the worker's next group this one's mesh.
     stack.callback(torch.distributed.destroy_process_group)

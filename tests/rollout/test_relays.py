@@ -12,7 +12,7 @@ from weightsync import TransportError
 from weightsync.deltas import Voucher
 from weightsync.protocol import chaining, relays
 from weightsync.rollout.relay import Relay
-from weightsync.trainers import office
+from weightsync.trainers import coordinator
 from weightsync.trainers.routes import Routes
 
 transport = on_each("tcp")
@@ -57,7 +57,7 @@ def test_other_layouts_and_replicas_written_in_place_are_not_in_the_chain(channe
 def test_the_trainers_write_to_a_replica_on_their_own_network(transport, monkeypatch):
     monkeypatch.setattr(chaining, "GATHER_S", PATIENCE_S)
     monkeypatch.setattr(chaining, "STALL_S", PATIENCE_S)
-    monkeypatch.setattr(office, "is_on_link", "127.0.0.3".__eq__)
+    monkeypatch.setattr(coordinator, "is_on_link", "127.0.0.3".__eq__)
     whole, served, receivers = start(), [blank(SHAPES, torch.bfloat16) for _ in range(2)], []
     with Channel(transport=transport) as channel:
         sender = channel.sender(whole)
@@ -87,7 +87,7 @@ def test_the_baseline_outlasts_the_head_of_a_chain(transport, monkeypatch):
     with Channel(transport=transport) as channel:
         receivers, sender = [channel.receiver(each) for each in served], channel.sender(whole)
         assert copies([deliver(sender, *receivers)], whole) == 1
-        [head] = [key for key, each in sender._routes.replicas.items() if each.paths]
+        [head] = [key for key, each in sender._routes.replicas.items() if each.connections]
         index = [each._station.engine.mailbox.key for each in receivers].index(head)
         receivers.pop(index).close()
         served.pop(index)

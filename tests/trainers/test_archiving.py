@@ -31,7 +31,8 @@ from tests.channels import (
     trained,
 )
 from weightsync.archive.objects import Objects
-from weightsync.trainers.archiving import mail, snapshots, uploader
+from weightsync.channel.station import Station
+from weightsync.trainers.archiving import messages, snapshots, uploader
 
 SHAPES = {"embed": (300, 70), "proj": (6, 9), "bias": (9,)}
 
@@ -208,8 +209,13 @@ def test_syncs_that_never_pause_store_only_whole_versions(channel, tmp_path):
 
 
 def test_an_order_that_a_sync_has_overtaken_is_given_up(channel, tmp_path, monkeypatch):
-    is_cut, send = threading.Event(), mail.Courier._send
-    monkeypatch.setattr(mail.Courier, "_send", lambda *args: is_cut.is_set() or send(*args))
+    is_cut, send = threading.Event(), Station.send
+
+    def lossy(station, peer, data):
+        if not (is_cut.is_set() and data.startswith((messages.ORDER, messages.REPORT))):
+            send(station, peer, data)
+
+    monkeypatch.setattr(Station, "send", lossy)
     ranks = split(nudged(1), 2)
     trainers = channel.trainers(ranks)
     is_cut.set()
@@ -268,7 +274,7 @@ def test_close_raises_on_every_rank_if_the_last_version_cannot_be_stored(channel
     if trouble == "failing":
         monkeypatch.setattr(uploader, "write_file", lambda *args: args[-1](1) or fail())
     if trouble == "no memory":
-        monkeypatch.setattr(snapshots.Camera, "blank", fail)
+        monkeypatch.setattr(snapshots.Snapshotter, "blank", fail)
     monkeypatch.setattr(uploader, "FAREWELL_S", 0)
     trainers.sync()
     cause = {"silent": "stored (any|no)thing for 1 s", "failing": "No space left", "no memory": "MemoryError"}[trouble]
@@ -329,7 +335,7 @@ def test_a_wrapped_transformers_model_brings_its_configs_without_secrets(channel
 
 
 def test_the_manuals_example_runs_without_a_store(tmp_path, monkeypatch):
-    monkeypatch.setattr("weightsync.trainers.sender._is_in_ray", lambda: False)  # Other tests may have started it.
+    monkeypatch.setattr("weightsync.trainers.sender.has_ray", lambda: False)  # Other tests may have started it.
     example = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/archive.md").read_text(), re.DOTALL)
     model = torch.nn.Linear(3, 2)
     exec(example[1].replace("s3://bucket/run-7", tmp_path.as_uri()), {"model": model, "train": lambda: None})

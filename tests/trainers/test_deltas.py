@@ -25,13 +25,13 @@ from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
 from weightsync.deltas import Baseline
 from weightsync.engine import Batch, Link
 from weightsync.plan.order import write_order
-from weightsync.trainers import keeping
-from weightsync.trainers.quantising import Quantising
+from weightsync.trainers.deltas import prescan
+from weightsync.trainers.fp8.copies import Fp8Copy
 
 
 @pytest.fixture(autouse=True)
 def patient_for_the_roster(monkeypatch):
-    monkeypatch.setattr(keeping, "ROSTER_PATIENCE_S", PATIENCE_S)
+    monkeypatch.setattr(prescan, "ROSTER_PATIENCE_S", PATIENCE_S)
 
 
 def rollout(dtype=torch.bfloat16):
@@ -290,7 +290,7 @@ def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_basel
         first.close()
         receivers.append(channel.receiver(served, replica="a"))
         with sender._station:
-            sender._courier.keep([])
+            sender._writer.keep([])
         gc.collect()
 
     calls = iter([lambda: None, restart])
@@ -333,7 +333,7 @@ def test_an_interrupted_sync_async_reads_no_weights_once_it_has_raised(channel, 
         was_reading.set_result(has_raised.wait(SHORT_S))
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Quantising, "_quantise", quantise_through_ctrl_c)
+        patch.setattr(Fp8Copy, "_quantise", quantise_through_ctrl_c)
         sender.sync_async()
     has_raised.set()
     assert not was_reading.result(PATIENCE_S)
@@ -375,12 +375,12 @@ def test_each_trainer_rank_starts_at_another_rollout_rank_as_the_dry_run_assumes
     trainers = channel.trainers(split(start(), 3), delta=delta)
     replica = channel.replica("a", split(rollout(), 3, dim=-1))
     submit, links = Batch.submit, []
-    monkeypatch.setattr(Batch, "submit", lambda batch, **how: links.append(batch.link) or submit(batch, **how))
+    monkeypatch.setattr(Batch, "submit", lambda batch, **how: links.append(batch._link) or submit(batch, **how))
     deliver(trainers, replica)
     orders = []
     for sender in trainers:
         [known] = sender._routes.replicas.values()
-        ranks = {path.link: rank for rank, paths in known.paths.items() for path in paths.values()}
+        ranks = {path.link: rank for rank, paths in known.connections.items() for path in paths.values()}
         orders.append([ranks[link] for link in dict.fromkeys(links) if link in ranks])
     assert (
         orders

@@ -12,7 +12,7 @@ from tests.drift import assert_holds, load, nbytes, nudge
 from weightsync.deltas import notes
 from weightsync.engine import MAX_MESSAGE_BYTES, Link
 from weightsync.rollout.streams import Streams
-from weightsync.trainers import streaming
+from weightsync.trainers.deltas import streams
 
 SHAPES = {"w": (4096, 2048)}
 WINDOW_BYTES = 2 * MAX_MESSAGE_BYTES
@@ -21,7 +21,7 @@ CHANGED = 0.5
 
 @pytest.fixture(autouse=True)
 def small_window(monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_BYTES", WINDOW_BYTES)
+    monkeypatch.setattr(streams, "WINDOW_BYTES", WINDOW_BYTES)
 
 
 def weights():
@@ -43,7 +43,7 @@ def test_a_slow_rank_holds_a_window_for_each_writer_and_delays_no_other_replica(
 
     def have_ended():
         """Each stream's notes have all been sent or held back."""
-        return all([each._left for each in sender._courier._tally.sent] == [0, 0] for sender in trainers)
+        return all([each._left for each in sender._writer._tally.sent] == [0, 0] for sender in trainers)
 
     monkeypatch.setattr(Streams, "_apply", apply_late)
     for version in 2, 3:

@@ -27,8 +27,8 @@ from weightsync._native import kernels
 from weightsync._native.copies import COPY
 from weightsync.engine import Batch, Link
 from weightsync.plan.parts import Part
-from weightsync.rollout.audit import Checklist
-from weightsync.trainers import witness
+from weightsync.rollout.verification import Checklist
+from weightsync.trainers import verify as verifying
 from weightsync.verify import claims
 
 
@@ -128,7 +128,7 @@ def test_a_flipped_bit_is_named_and_never_served(channel, transport, mode, monke
 
 def move_no_bytes(patch):
     submit = Batch.submit
-    patch.setattr(Batch, "submit", lambda batch, imm: submit(batch.link.prepare(np.zeros(0, COPY)), imm=imm))
+    patch.setattr(Batch, "submit", lambda batch, imm: submit(batch._link.prepare(np.zeros(0, COPY)), imm=imm))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -196,7 +196,7 @@ class HeldDigester:
 def held(monkeypatch):
     """Events: the trainer has begun to digest, and it may go on."""
     started, released = threading.Event(), threading.Event()
-    monkeypatch.setattr(witness, "Digester", partial(HeldDigester, started, released))
+    monkeypatch.setattr(verifying, "Digester", partial(HeldDigester, started, released))
     return started, released
 
 

@@ -15,7 +15,7 @@ from weightsync.units import count, format_bytes, format_seconds
 if TYPE_CHECKING:
     from weightsync.archive.retention import Keeper
     from weightsync.trainers.sender import SyncReport
-    from weightsync.weights.pretrained import Pretrained
+    from weightsync.weights.hf.pretrained import Pretrained
 
 
 def push(
@@ -37,7 +37,7 @@ def push(
     if keep and archive is None:
         raise UsageError("--keep is for an --archive; give one, or leave it out")
     from weightsync.channel import arguments
-    from weightsync.weights.pretrained import Pretrained
+    from weightsync.weights.hf.pretrained import Pretrained
 
     with as_usage("--timeout"):
         arguments.silence_s(timeout)
@@ -102,7 +102,7 @@ def _holding(url: str, keep: int | None, timeout_s: float, force: bool) -> Itera
     from weightsync.archive.settings import Archive
 
     with as_usage("--archive"):
-        settings = Archive(url, keep)
+        settings = Archive(url, keep=keep)
         objects = Objects(settings.url, patience_s=timeout_s / 2)
     found = Inventory.of(objects)
     if (idle_s := found.idle_s()) is not None and not force:
@@ -131,10 +131,10 @@ def _send(
     """Every live replica is required, or one that takes weights in place would be passed over as busy."""
     from weightsync.channel.directory import Directory
     from weightsync.channel.store import open_store
-    from weightsync.trainers.sender import Sender
+    from weightsync.trainers.sender import GuestSender
 
     Directory(open_store(store, timeout_s), channel).update(lambda roster: roster.knowing(0, above))
-    sender = Sender(
+    sender = GuestSender(
         pretrained.shards,
         channel,
         rank=0,
@@ -148,7 +148,7 @@ def _send(
         with progress_bar(f"Sending to {count(replicas, 'replica')}", None):
             return sender.sync(step)
     finally:
-        sender._leave()
+        sender.close()
 
 
 def _store(pretrained: "Pretrained", keeper: "Keeper", version: int, step: int | None) -> int:

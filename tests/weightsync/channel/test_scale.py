@@ -11,7 +11,8 @@ from tests.channels import channel as channel
 from weightsync import plan
 from weightsync.channel import store as stores
 from weightsync.channel.directory import live_manifests
-from weightsync.trainers import briefing, keeping
+from weightsync.trainers import briefs
+from weightsync.trainers.deltas import prescan
 
 SHAPES = {f"layers.{layer}.weight": (24, 24) for layer in range(12)}
 
@@ -50,7 +51,7 @@ def join_just_before_sync_async(channel, trainers, source, weights):
 
 
 def test_traffic_through_the_store_grows_only_as_the_ranks_do(monkeypatch):
-    monkeypatch.setattr(keeping, "ROSTER_PATIENCE_S", PATIENCE_S)
+    monkeypatch.setattr(prescan, "ROSTER_PATIENCE_S", PATIENCE_S)
 
     def traffic(ranks):
         with monkeypatch.context() as patch, Channel(transport="shm") as channel:
@@ -118,7 +119,7 @@ def test_only_rank_0_needs_the_store_and_a_brief_may_take_many_messages(channel,
     def down(_call):
         raise stores.StoreDown("the store is down")
 
-    monkeypatch.setattr(briefing, "_ROOM_BYTES", 500)
+    monkeypatch.setattr(briefs, "_ROOM_BYTES", 500)
     source, served = split(trained(0, SHAPES), 3), split(blank(SHAPES), 2, 1)
     trainers, replica = channel.trainers(source, verify=True), channel.replica("a", served)
     for sender in trainers[1:]:
@@ -132,7 +133,7 @@ def test_only_rank_0_needs_the_store_and_a_brief_may_take_many_messages(channel,
 def test_a_brief_that_never_comes_fails_one_sync_and_is_asked_for_again(channel, monkeypatch):
     trainers, served = channel.trainers(split(trained(1), 2), timeout=1.0), blank()
     with monkeypatch.context() as patch:
-        patch.setattr(briefing.Briefer, "_send", lambda *_: None)
+        patch.setattr(briefs.BriefServer, "_send", lambda *_: None)
         receiver = channel.receiver(served)
         for attempt in trainers.attempt("sync"):
             with pytest.raises(ws.TransportError, match=r"trainer rank 1.*trainer rank 0 has not sent the plan"):

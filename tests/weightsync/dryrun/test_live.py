@@ -12,16 +12,16 @@ from transformers import AutoModelForCausalLM
 
 import weightsync as ws
 from tests.weightsync.dryrun.tiny import DENSE, MOE
+from weightsync.channel.store import serve
 from weightsync.cli import main
 from weightsync.dryrun.job import forecast_job
 from weightsync.job.config import JobConfig
 from weightsync.models import model_config
-from weightsync.trainers.group import host_store
 
 
 @pytest.fixture
 def store():
-    server = host_store("127.0.0.1")
+    server = serve("127.0.0.1", 0)
     yield f"127.0.0.1:{server.port}"
 
 
@@ -70,7 +70,7 @@ def test_each_trainer_rank_sends_the_bytes_that_were_planned(workers, store, set
         sent = workers.run(sync_from_fsdp2, dp * fsdp, settings, store, dp)
 
     job = JobConfig(model=settings, trainer={"dp": dp, "fsdp": fsdp}, rollout={"tp": 2})
-    assert sent == [2 * load.bytes for load in forecast_job(job).trainers]  # On one host, no replica relays.
+    assert sent == [2 * load.nbytes for load in forecast_job(job).trainers]  # On one host, no replica relays.
 
 
 def plan(capsys, *arguments):

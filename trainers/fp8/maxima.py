@@ -12,15 +12,14 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 import numpy as np
-from numpy.typing import NDArray
 
 from weightsync.channel.station import Station
 from weightsync.engine import MAX_MESSAGE_BYTES, Link
+from weightsync.fp8.quantiser import Maxima
 from weightsync.protocol.messages import Peer
 
 logger = logging.getLogger(__name__)
 
-Maxima = NDArray[np.uint32]
 Topic = tuple[bytes, int]
 """A recipe's digest, and a version."""
 
@@ -29,7 +28,7 @@ _HEADER = struct.Struct("<5sH8sQQ")
 _PER_MESSAGE = (MAX_MESSAGE_BYTES - _HEADER.size) // 4
 
 
-class Exchange:
+class MaximaExchange:
     """Its methods are called inside `with station:`."""
 
     def __init__(self, station: Station, rank: int, peers: Mapping[int, Peer]) -> None:

@@ -1,4 +1,4 @@
-"""The trainer's side of streams (deltas/notes.py): one route, piece by piece, as patches or dense."""
+"""Streams (weightsync/deltas/notes.py) as a trainer rank sends them: one route, piece by piece, as patches or dense."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from weightsync.deltas.notes import Ask, Kind, Note
 from weightsync.engine import Batch, Descriptor, Link
 from weightsync.engine.link import join
 from weightsync.protocol.messages import Write
-from weightsync.trainers.scanning import Cut, Patches, Section
-from weightsync.trainers.shift import Shift
+from weightsync.trainers.background import Lease
+from weightsync.trainers.deltas.scans import Cut, Patches, Section
 
 # Of a stream that asks, at most this many bytes of patches are on their way or wait to be applied.
 WINDOW_BYTES = 2 << 20
 
 
-class Course:
+class StreamRoute:
     """A route's sections on one link. A dense piece is prepared when it is first needed."""
 
     def __init__(self, link: Link, cut: Cut) -> None:
@@ -34,32 +34,32 @@ class Course:
 
 
 class Stream:
-    """One version along a course. It works on the shift's thread.
+    """One version along a `StreamRoute`. It works on the lease's thread.
 
     With `ask`, it asks after each half of the window, and holds its notes back while two answers are owed.
     """
 
     def __init__(
-        self, course: Course, writer: int, order: Write, chain: list[Descriptor], shift: Shift, ask: Ask | None
+        self, route: StreamRoute, writer: int, order: Write, chain: list[Descriptor], lease: Lease, ask: Ask | None
     ) -> None:
         self.nbytes = 0
         self.sent: Future[None] = Future()
-        self._course, self._order, self._writer, self._chain = course, order, writer, chain
+        self._route, self._order, self._writer, self._chain = route, order, writer, chain
         self._notes = self._dense_pieces = 0
-        self._heard = dict.fromkeys(course.sections, 0)
-        self._left = sum(len(section.pieces) for section in course.sections)
+        self._heard = dict.fromkeys(route.sections, 0)
+        self._left = sum(len(section.pieces) for section in route.sections)
         self._futures: list[Future[None]] = []
         self._backlog: deque[tuple[Section, int, Sequence[Patches]]] = deque()
         """Pieces that can be sent, with the index of the first. Unless it is empty, a step is queued."""
         self._ask, self._unasked_bytes, self._answers_owed = ask, 0, 0
         self._held: deque[Note] = deque()
-        self._shift = shift
-        shift.at_end(self._held.clear)
-        shift.submit(self._start)
+        self._lease = lease
+        lease.at_end(self._held.clear)
+        lease.submit(self._start)
 
     def take_answer(self) -> None:
         """On any thread."""
-        self._shift.submit(self._resume)
+        self._lease.submit(self._resume)
 
     def _resume(self) -> None:
         if self.sent.done():
@@ -71,9 +71,9 @@ class Stream:
             self.sent.set_exception(error)
 
     def _start(self) -> None:
-        for section in self._course.sections:
+        for section in self._route.sections:
             if section.scan and section.reader:
-                section.scan.follow(section.reader, self._shift, self._order.version, partial(self._hear, section))
+                section.scan.follow(section.reader, self._lease, self._order.version, partial(self._hear, section))
             else:
                 self._hear(section, [None] * len(section.pieces))
 
@@ -99,7 +99,7 @@ class Stream:
         except Exception as error:
             self.sent.set_exception(error)
         if self._backlog:
-            self._shift.submit(self._step)
+            self._lease.submit(self._step)
 
     def _send(self, section: Section, first: int, found: Sequence[Patches]) -> None:
         if not self._notes:
@@ -113,7 +113,7 @@ class Stream:
             self._note(Kind.PATCH, body)
         dense = [index for index, patches in enumerate(found, first) if not fits or patches is None]
         for index in dense:
-            batch, whereabouts = self._course.dense(section, index)
+            batch, whereabouts = self._route.dense(section, index)
             self._futures.append(batch.submit(imm=notes.piece_immediate(self._writer, self._dense_pieces)))
             self._note(Kind.DENSE, whereabouts if self._chain else b"")
             self._dense_pieces += 1
@@ -122,7 +122,7 @@ class Stream:
             if isinstance(section.reader, Voucher):
                 digests = [patch for patches in found for patch in patches or ()]
             else:
-                digests = section.digests.of(dense, self._shift)
+                digests = section.digests.of(dense, self._lease)
             for body in notes.encode_patches(digests):
                 self._note(Kind.CHECK, body)
         self._left -= len(found)
@@ -140,7 +140,7 @@ class Stream:
             if note.kind == Kind.PATCH:
                 self.nbytes += len(data)
             self._answers_owed += note.kind == Kind.ASK
-            self._futures.append(self._course.link.send(data))
+            self._futures.append(self._route.link.send(data))
             if note.kind == Kind.END:
                 join(self._futures).add_done_callback(partial(_pass_on, self.sent))
 

@@ -2,20 +2,12 @@
 
 import ipaddress
 import os
-import socket
 from datetime import timedelta
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore  # torch.distributed does not export it to type checkers.
 
 Address = tuple[str, int]
-
-
-def host_store(host: str) -> TCPStore:
-    """A rendezvous store on a free port of `host` alone. Left to itself, a TCPStore listens on every interface."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port = listener.getsockname()[1]
-    return TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
 
 def join(address: Address, *, rank: int, world_size: int, device: str, timeout_s: float) -> None:

@@ -17,9 +17,9 @@ from weightsync.channel.directory import Group
 from weightsync.deltas import Baseline, Scanner, Voucher
 from weightsync.errors import TransportError
 from weightsync.places import Place
-from weightsync.plan import pieces as cutting
+from weightsync.plan import cutting
+from weightsync.trainers.background import Lease
 from weightsync.trainers.placement import Placement
-from weightsync.trainers.shift import Shift
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ Listener: TypeAlias = Callable[[Sequence[Patches] | BaseException], None]
 class _Pass:
     """One round's."""
 
-    shift: Shift
+    lease: Lease
     base: int
     found: list[Patches] = field(default_factory=list)
     listeners: list[Listener] = field(default_factory=list)
@@ -44,7 +44,7 @@ class _Pass:
 class Scan:
     """What like replicas share of some pieces: the baseline, if there is one, and this round's patches.
 
-    Its methods run on the shift's thread.
+    Its methods run on the lease's thread.
     """
 
     def __init__(self, count: int, baseline: Baseline | None) -> None:
@@ -58,13 +58,13 @@ class Scan:
         assert self._pass
         return bool(base) and (not self.baseline or base == self._pass.base)
 
-    def has_begun(self, shift: Shift) -> bool:
-        return self._pass is not None and self._pass.shift is shift
+    def has_begun(self, lease: Lease) -> bool:
+        return self._pass is not None and self._pass.lease is lease
 
-    def follow(self, reader: Scanner | Voucher, shift: Shift, version: int, listener: Listener) -> None:
+    def follow(self, reader: Scanner | Voucher, lease: Lease, version: int, listener: Listener) -> None:
         """Tells the listener of each piece in order. The first to follow in a round starts the pass."""
-        is_new = not self.has_begun(shift)
-        this = self._begin(shift) if is_new or not self._pass else self._pass
+        is_new = not self.has_begun(lease)
+        this = self._begin(lease) if is_new or not self._pass else self._pass
         this.version = version
         this.listeners.append(listener)
         listener(this.error or this.found)
@@ -72,18 +72,18 @@ class Scan:
         if is_new:
             self._step(reader, this)
 
-    def run(self, reader: Scanner | Voucher, shift: Shift) -> None:
+    def run(self, reader: Scanner | Voucher, lease: Lease) -> None:
         """The whole pass at once, before the round has begun."""
-        if not self.has_begun(shift):
-            this = self._begin(shift)
+        if not self.has_begun(lease):
+            this = self._begin(lease)
             while len(this.found) < self._count:
                 this.found += self._read(reader, this)
 
-    def _begin(self, shift: Shift) -> _Pass:
-        this = self._pass = _Pass(shift, self._holds)
+    def _begin(self, lease: Lease) -> _Pass:
+        this = self._pass = _Pass(lease, self._holds)
         self._holds = 0
-        shift.at_end(this.found.clear)
-        shift.at_end(this.listeners.clear)
+        lease.at_end(this.found.clear)
+        lease.at_end(this.listeners.clear)
         return this
 
     def _step(self, reader: Scanner | Voucher, this: _Pass) -> None:
@@ -98,7 +98,7 @@ class Scan:
         for listener in this.listeners:
             listener(news)
         if not this.error and len(this.found) < self._count:
-            this.shift.submit(partial(self._step, reader, this))
+            this.lease.submit(partial(self._step, reader, this))
 
     def _read(self, reader: Scanner | Voucher, this: _Pass) -> Sequence[Patches]:
         first = len(this.found)
@@ -120,11 +120,11 @@ class Digests:
         """Made for the first chain."""
         self._found: dict[int, list[bytes]] = {}
 
-    def of(self, indices: Sequence[int], shift: Shift) -> list[bytes]:
-        """On the shift's thread. A piece is read once in a round, however many chains it goes to."""
+    def of(self, indices: Sequence[int], lease: Lease) -> list[bytes]:
+        """On the lease's thread. A piece is read once in a round, however many chains it goes to."""
         assert self.voucher
         if not self._found:
-            shift.at_end(self._found.clear)
+            lease.at_end(self._found.clear)
         missing = [index for index in indices if index not in self._found]
         for _, neighbours in groupby(enumerate(missing), lambda each: each[1] - each[0]):
             run = [index for _, index in neighbours]
@@ -165,16 +165,16 @@ class Cut:
             if not section.digests.voucher:
                 section.digests.voucher = Voucher(section.pieces, section.place)
 
-    def scan(self, shift: Shift) -> None:
+    def scan(self, lease: Lease) -> None:
         for section in self.sections:
             if section.scan and section.reader:
-                section.scan.run(section.reader, shift)
+                section.scan.run(section.reader, lease)
 
-    def is_scanned(self, shift: Shift) -> bool:
-        return all(section.scan and section.scan.has_begun(shift) for section in self.sections)
+    def is_scanned(self, lease: Lease) -> bool:
+        return all(section.scan and section.scan.has_begun(lease) for section in self.sections)
 
 
-class Scans:
+class Cutter:
     """Cuts routes into sections, on the planner's thread."""
 
     def __init__(self, delta: Delta) -> None:

@@ -19,11 +19,11 @@ from weightsync.manifest import Ints, Manifest
 from weightsync.plan.boxes import Boxes
 from weightsync.plan.parts import Part
 from weightsync.protocol.messages import Failure, Write
-from weightsync.trainers.briefing import Charge
-from weightsync.trainers.courier import Courier
-from weightsync.trainers.errand import Errand
+from weightsync.trainers.background import Task
+from weightsync.trainers.briefs import Briefing
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.routes import Replica, Routes
+from weightsync.trainers.writer import RouteWriter
 from weightsync.verify import claims
 from weightsync.verify.digests import Reader, Readings
 
@@ -55,7 +55,7 @@ class _Replica:
 
 
 @dataclass(eq=False)
-class _Testimony:
+class _Claiming:
     """One version's claims, for one replica and the chain that it heads."""
 
     digester: Reader
@@ -66,64 +66,64 @@ Messages = list[list[bytes]]
 """For one replica, by rollout rank."""
 
 
-class Witness:
-    """A `Writer` that adds claims to a courier's writes. Its methods are called inside `with station:`."""
+class VerifyingWriter:
+    """A `Writer` that adds claims to another's writes. Its methods are called inside `with station:`."""
 
-    def __init__(self, station: Station, rank: int, routes: Routes, courier: Courier) -> None:
-        self.worker = Worker("witness")
-        self._station, self._rank, self._routes, self._courier = station, rank, routes, courier
+    def __init__(self, station: Station, rank: int, routes: Routes, writer: RouteWriter) -> None:
+        self.worker = Worker("verify")
+        self._station, self._rank, self._routes, self._writer = station, rank, routes, writer
         self._replicas: dict[int, _Replica] = {}
-        self._open: dict[int, _Testimony] = {}
+        self._open: dict[int, _Claiming] = {}
         self._holdings: WeakValueDictionary[bytes, _Holding] = WeakValueDictionary()
 
     def keep(self, replicas: Sequence[int]) -> None:
         for key in self._replicas.keys() - set(replicas):
             self.abort(key)
             del self._replicas[key]
-        self._courier.keep(replicas)
+        self._writer.keep(replicas)
 
     def write(self, order: Write, onward: Sequence[Write], done: Callable[[Failure | None], None]) -> None:
         """Claims are small, and also come from ranks that have no stream to put them in. So they are not relayed."""
         chain = [order, *onward]
         known, *_ = [self._replicas.setdefault(each.replica, _Replica()) for each in chain]
-        charges = [self._routes.replica(each.replica).charge for each in onward]
-        this = self._open[order.replica] = _Testimony(Reader(Digester()))
+        briefings = [self._routes.replica(each.replica).briefing for each in onward]
+        this = self._open[order.replica] = _Claiming(Reader(Digester()))
 
-        def start(errand: Errand, replica: Replica, placement: Placement) -> None:
+        def start(task: Task, replica: Replica, placement: Placement) -> None:
             def digest(_: object = None) -> None:
-                errand.then(self.worker.submit(partial(self._digest, known, this, chain, placement)), send)
+                task.then(self.worker.submit(partial(self._digest, known, this, chain, placement)), send)
 
             def send(messages: list[Messages]) -> None:
                 this.is_digesting = False
-                for sent in self._send(known, replica.charge.result(), messages[0]):
-                    errand.then(sent)
-                for follower, charge, its in zip(onward, charges, messages[1:], strict=True):
-                    self._station.when_done(charge, partial(self._send_onward, follower.replica, its))
+                for sent in self._send(known, replica.briefing.result(), messages[0]):
+                    task.then(sent)
+                for follower, briefing, its in zip(onward, briefings, messages[1:], strict=True):
+                    self._station.when_done(briefing, partial(self._send_onward, follower.replica, its))
 
             if known.planned_for == placement.manifest:
                 digest()
             else:
-                part = replica.charge.result().brief.part
-                errand.then(self._routes.planner.submit(partial(self._plan, known, part, placement.manifest)), digest)
+                part = replica.briefing.result().brief.part
+                task.then(self._routes.planner.submit(partial(self._plan, known, part, placement.manifest)), digest)
 
         def finish(failure: Failure | None) -> None:
             self._end(order.replica)
             done(failure)
 
-        self._courier.write(order, onward, finish, start)
+        self._writer.write(order, onward, finish, start)
 
     def moved(self, replica: int) -> int | None:
         """Digesting waits for nobody, so like planning it cannot stall."""
-        this, moved = self._open.get(replica), self._courier.moved(replica)
+        this, moved = self._open.get(replica), self._writer.moved(replica)
         if not this or moved is None or self.hindrance(replica):
             return moved
         return None if this.is_digesting else moved + sum(link.steps for link in self._replicas[replica].links.values())
 
     def hindrance(self, replica: int) -> str | None:
-        return self._courier.hindrance(replica)
+        return self._writer.hindrance(replica)
 
     def abort(self, replica: int) -> None:
-        self._courier.abort(replica)
+        self._writer.abort(replica)
         self._end(replica)
         if known := self._replicas.get(replica):
             while known.links:
@@ -133,21 +133,21 @@ class Witness:
         if this := self._open.pop(replica, None):
             this.digester.stop()
 
-    def _send(self, replica: _Replica, charge: Charge, messages: Messages) -> list[Future[None]]:
+    def _send(self, replica: _Replica, briefing: Briefing, messages: Messages) -> list[Future[None]]:
         sent = []
         for rank, parts in enumerate(messages):
             if rank in replica.links and replica.links[rank].broken.done():
                 replica.links.pop(rank).close()
             if rank not in replica.links:
-                replica.links[rank] = self._station.engine.connect(charge.group.members[rank].mailbox)
+                replica.links[rank] = self._station.engine.connect(briefing.group.members[rank].mailbox)
             sent += [replica.links[rank].send(part) for part in parts]
         return sent
 
-    def _send_onward(self, replica: int, messages: Messages, charge: Future[Charge]) -> None:
+    def _send_onward(self, replica: int, messages: Messages, briefing: Future[Briefing]) -> None:
         """Nothing that happens to it is a failure of the chain's head. The lead sees that it is late."""
-        if (known := self._replicas.get(replica)) and not charge.exception():
+        if (known := self._replicas.get(replica)) and not briefing.exception():
             with suppress(WeightSyncError):
-                self._send(known, charge.result(), messages)
+                self._send(known, briefing.result(), messages)
 
     def _plan(self, replica: _Replica, part: Part, held: Manifest) -> None:
         """On the planner's thread."""
@@ -162,8 +162,8 @@ class Witness:
         content += f"{held.digest} {pieces.offsets.shape}".encode()
         return self._holdings.setdefault(hashlib.sha256(content).digest(), _Holding(pieces, reading))
 
-    def _digest(self, head: _Replica, this: _Testimony, chain: list[Write], placement: Placement) -> list[Messages]:
-        """On this witness's thread."""
+    def _digest(self, head: _Replica, this: _Claiming, chain: list[Write], placement: Placement) -> list[Messages]:
+        """On the worker's thread."""
         version = chain[0].version
         tables = [holding.claims(version, placement, this.digester) for holding in head.holdings]
         return [

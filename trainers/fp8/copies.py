@@ -1,37 +1,59 @@
 """FP8 in flight: a trainer rank's quantised copy of its own shards, made once for each version."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import combinations
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from weightsync._native.blocks import BlockBoxes
 from weightsync.channel.station import Station
 from weightsync.errors import PlanError
-from weightsync.fp8.quantiser import Job, Quantiser
+from weightsync.fp8.quantiser import Job, Maxima, Quantiser
 from weightsync.manifest import Ints, Manifest
 from weightsync.places import Place
 from weightsync.plan.boxes import Boxes
 from weightsync.plan.quantised import SCALE_BYTES
-from weightsync.plan.stock import Duty
+from weightsync.plan.recipes import Duty
 from weightsync.plan.trades import Trade
+from weightsync.protocol.messages import Peer
 from weightsync.protocol.node import name_ranks
-from weightsync.trainers.errand import Errand
-from weightsync.trainers.exchange import Exchange, Maxima
+from weightsync.trainers.background import Lease, Task
+from weightsync.trainers.fp8.maxima import MaximaExchange
 from weightsync.trainers.placement import Placement
-from weightsync.trainers.shift import Shift
+
+
+class Fp8Copies:
+    """One for all the replicas that want the same tensors quantised in the same way."""
+
+    def __init__(self, station: Station, rank: int, neighbours: Mapping[int, Peer]) -> None:
+        self._station, self._rank = station, rank
+        self._exchange = MaximaExchange(station, rank, neighbours)
+        self._copies: WeakValueDictionary[tuple[str, int], Fp8Copy] = WeakValueDictionary()
+
+    def copy_for(self, plain: Manifest, duty: Duty) -> "Fp8Copy | None":
+        """On the planner's thread. None if nothing is to be quantised. It lives for as long as somebody holds it."""
+        if not duty.recipe:
+            return None
+        if not (copy := self._copies.get(key := (plain.digest, duty.recipe))):
+            copy = self._copies[key] = Fp8Copy(self._station, self._exchange, plain, self._rank, duty)
+        return copy
+
+    def end_round(self) -> None:
+        """Outside `with station:`."""
+        with self._station.lock:
+            self._exchange.clear()
 
 
 @dataclass(eq=False)
-class _Batch:
-    """One version."""
+class _Filling:
+    """Of the copy, with one version."""
 
-    shift: Shift
+    lease: Lease
     ready: Future[None] = field(default_factory=Future)
     awaited: set[int] = field(default_factory=set)
     """The ranks whose maxima have yet to come."""
@@ -43,25 +65,22 @@ class _Batch:
             self.ready.set_result(None)
 
 
-class Quantising:
+class Fp8Copy:
     """Follows one recipe, for all the replicas that ask for it."""
 
-    def __init__(self, station: Station, exchange: Exchange, plain: Manifest, rank: int, duty: Duty) -> None:
+    def __init__(self, station: Station, exchange: MaximaExchange, plain: Manifest, rank: int, duty: Duty) -> None:
         """On the planner's thread."""
         self._station, self._exchange = station, exchange
         self._digest, self._own = duty.recipe.to_bytes(8), duty.quantised(plain)
-        self._manifest, self._trade = self._own.manifest, Trade.of(duty.strips, rank, self._own)
+        self.manifest = self._own.manifest
+        """The rank's shards, with the quantised ones."""
+        self._trade = Trade.of(duty.strips, rank, self._own)
         self._quantisers: dict[tuple[Place, int], Quantiser] = {}
         self._placements: WeakKeyDictionary[Placement, Placement] = WeakKeyDictionary()
         """For each place where the weights have been read: the same, with the quantised shards."""
         self._jobs: WeakKeyDictionary[Placement, list[Job]] = WeakKeyDictionary()
         self._placing = threading.Lock()
-        self._batch: _Batch | None = None
-
-    @property
-    def manifest(self) -> Manifest:
-        """The rank's shards, with the quantised ones."""
-        return self._manifest
+        self._filling: _Filling | None = None
 
     def place(self, plain: Placement) -> Placement:
         """The first call for a placement allocates and compiles, so it must be outside `with station:`."""
@@ -71,33 +90,36 @@ class Quantising:
                     self._placements[plain] = self._place(plain)
         return self._placements[plain]
 
-    def fill(self, version: int, shift: Shift) -> Future[None]:
-        """Inside `with station:`. It finishes when the quantised shards hold the shift's version."""
-        if not self._batch or not self.has_begun(shift):
-            batch = self._batch = _Batch(shift)
-            errand, plain = Errand(self._station, batch.settle), shift.placement
-            trade = partial(self._trade_maxima, errand, version, plain, batch)
-            errand.then(shift.submit(partial(self._measure, plain)), trade)
-        return self._batch.ready
+    def fill(self, version: int, lease: Lease) -> Future[None]:
+        """Inside `with station:`. It finishes when the quantised shards hold the lease's version."""
+        if not self._filling or not self.has_begun(lease):
+            filling = self._filling = _Filling(lease)
+            task, plain = Task(self._station, filling.settle), lease.placement
+            trade = partial(self._trade_maxima, task, version, plain, filling)
+            task.then(lease.submit(partial(self._measure, plain)), trade)
+        return self._filling.ready
 
-    def fill_alone(self, shift: Shift) -> None:
+    def fill_alone(self, lease: Lease) -> None:
+        """Outside `with station:`: all that work at once, before the round has begun."""
         assert not self.trades
-        plain = shift.placement
-        shift.submit(lambda: self._quantise(plain, self._measure(plain), ())).result()
-        self._batch = _Batch(shift)
-        self._batch.settle(None)
+        plain = lease.placement
+        lease.submit(lambda: self._quantise(plain, self._measure(plain), ())).result()
+        self._filling = _Filling(lease)
+        self._filling.settle(None)
 
-    def has_begun(self, shift: Shift) -> bool:
-        return self._batch is not None and self._batch.shift is shift
+    def has_begun(self, lease: Lease) -> bool:
+        """If so, `fill` starts to read no weights."""
+        return self._filling is not None and self._filling.lease is lease
 
     @property
     def trades(self) -> bool:
+        """Whether filling it takes other ranks, or they need this one."""
         return bool(self._trade.sends or self._trade.receives)
 
     @property
     def hindrance(self) -> str | None:
         """Whom this rank is waiting for."""
-        late = self._batch.awaited if self._batch and not self._batch.shift.has_ended else ()
+        late = self._filling.awaited if self._filling and not self._filling.lease.has_ended else ()
         return f"no FP8 maxima have come from trainer {name_ranks(sorted(late))}" if late else None
 
     def _measure(self, plain: Placement) -> Maxima:
@@ -107,23 +129,23 @@ class Quantising:
             np.maximum(maxima, job.measure(), out=maxima)
         return maxima
 
-    def _trade_maxima(self, errand: Errand, version: int, plain: Placement, batch: _Batch, maxima: Maxima) -> None:
+    def _trade_maxima(self, task: Task, version: int, plain: Placement, filling: _Filling, maxima: Maxima) -> None:
         topic, receives = (self._digest, version), self._trade.receives
         heard: list[tuple[Ints, Maxima]] = []
         all_heard: Future[None] = Future()
 
         def listen() -> None:
-            for rank in list(batch.awaited):
+            for rank in list(filling.awaited):
                 if (values := self._exchange.heard(topic, rank, len(receives[rank]))) is not None:
                     heard.append((receives[rank], values))
-                    batch.awaited.remove(rank)
-            if not batch.awaited and not all_heard.done():
+                    filling.awaited.remove(rank)
+            if not filling.awaited and not all_heard.done():
                 all_heard.set_result(None)
 
-        batch.awaited = set(receives)
+        filling.awaited = set(receives)
         self._exchange.tell(topic, {rank: maxima[entries] for rank, entries in self._trade.sends.items()}, listen)
         listen()
-        errand.then(all_heard, lambda _: errand.then(batch.shift.submit(partial(self._quantise, plain, maxima, heard))))
+        task.then(all_heard, lambda _: task.then(filling.lease.submit(partial(self._quantise, plain, maxima, heard))))
 
     def _quantise(self, plain: Placement, maxima: Maxima, heard: Iterable[tuple[Ints, Maxima]]) -> None:
         for entries, values in heard:
@@ -147,9 +169,9 @@ class Quantising:
             self._jobs[plain].append(quantiser.prepare(edges, boxes))
 
             tables = np.unique(own.first_blocks[shards]) * SCALE_BYTES
-            addresses = np.r_[own.start + tables, self._manifest.addresses[own.rows[shards]]]
+            addresses = np.r_[own.start + tables, self.manifest.addresses[own.rows[shards]]]
             placement = placement.extended(place, addresses, quantiser.pointer + np.r_[tables, starts[shards]])
-        return replace(placement, manifest=self._manifest)
+        return replace(placement, manifest=self.manifest)
 
     def _homes(self, plain: Placement) -> dict[Place, Ints]:
         own, shards = self._own, self._own.whole().shards

@@ -1,4 +1,4 @@
-"""Briefs on their way from the trainers' rank 0 to the rank that asks for one, over the transfer engine.
+"""How a trainer rank gets its brief, its own part of a plan: it asks rank 0, over the transfer engine.
 
     question   "BRASK", and JSON
     answer     messages of "BRIEF", the question's number u64, the answer's bytes u64, and the next of those
@@ -23,9 +23,8 @@ from weightsync.channel.station import Station
 from weightsync.channel.worker import Worker
 from weightsync.engine import MAX_MESSAGE_BYTES, Link
 from weightsync.errors import TransportError
-from weightsync.plan import Brief
+from weightsync.plan import Brief, Plan
 from weightsync.protocol.messages import Count, Peer
-from weightsync.trainers.office import Case
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _HEADER, _LENGTH = struct.Struct("<5sQQ"), struct.Struct("<Q")
 _ROOM_BYTES = MAX_MESSAGE_BYTES - _HEADER.size
 
 
-class Charge(NamedTuple):
+class Briefing(NamedTuple):
     """All that a trainer rank knows of a replica."""
 
     group: Group
@@ -65,23 +64,29 @@ class _Reception:
     data: bytearray = field(default_factory=bytearray)
 
 
-class Briefer:
+class BriefServer:
     """Rank 0's side. It has a thread of its own, so that no proof and no store holds an answer up."""
 
     def __init__(self, station: Station, peers: Sequence[Peer], verify: bool) -> None:
-        self.worker = Worker("briefer")
-        self.cases: dict[int, Case] = {}
-        """The proven replicas, by key. It is changed inside `with station:`."""
+        self.worker = Worker("briefs")
+        self._proven: dict[int, tuple[Group, Plan]] = {}
+        """By replica. It is changed inside `with station:`."""
         self._station, self._peers, self._verify = station, peers, verify
         self._links: dict[int, Link] = {}
         station.listen(_QUESTION, self._receive)
 
+    def add(self, replica: int, group: Group, plan: Plan) -> None:
+        self._proven[replica] = group, plan
+
+    def keep(self, replicas: Sequence[int]) -> None:
+        self._proven = {key: each for key, each in self._proven.items() if key in replicas}
+
     def answer(self, question: _Question) -> bytes:
         cover, encoded = _Cover(), b""
-        if case := self.cases.get(question.replica):
-            cover.group = case.group
-            if case.group.layout not in question.layouts:
-                brief = case.plan.brief(question.rank, verify=self._verify)
+        if proven := self._proven.get(question.replica):
+            cover.group, plan = proven
+            if cover.group.layout not in question.layouts:
+                brief = plan.brief(question.rank, verify=self._verify)
                 ranks = np.union1d(brief.duty.strips.askers, brief.duty.strips.tellers).tolist()
                 cover.neighbours, encoded = {rank: self._peers[rank] for rank in ranks}, brief.encode()
         text = cover.model_dump_json().encode()
@@ -111,11 +116,11 @@ class Briefer:
         self._station.when_done(sent[-1], close)
 
 
-class Briefing:
-    """Every rank's side. Rank 0 has the briefer at hand."""
+class BriefClient:
+    """Every rank's side. Rank 0 has the server at hand."""
 
-    def __init__(self, station: Station, rank: int, listing: Listing) -> None:
-        self.briefer: Briefer | None = None
+    def __init__(self, station: Station, rank: int, listing: Listing, server: BriefServer | None) -> None:
+        self.server = server
         self.neighbours: dict[int, Peer] = {}
         """The trainer ranks that its briefs have it trade FP8 maxima with."""
         self._station, self._rank, self._listing = station, rank, listing
@@ -123,12 +128,12 @@ class Briefing:
         self._reception = _Reception(0, 0.0)
         station.listen(_ANSWER, station.as_input(self._receive))
 
-    def fetch(self, replica: int) -> Charge:
+    def fetch(self, replica: int) -> Briefing:
         """On the planner's thread. Nothing is raised that asking again could not cure."""
         known, key = dict(self._briefs), self._station.engine.mailbox.key
         number = self._reception.number + 1
         question = _Question(number=number, rank=self._rank, key=key, replica=replica, layouts=frozenset(known))
-        answer = self.briefer.answer(question) if self.briefer else self._ask(question)
+        answer = self.server.answer(question) if self.server else self._ask(question)
         try:
             end = _LENGTH.size + _LENGTH.unpack_from(answer)[0]
             cover = _Cover.model_validate_json(answer[_LENGTH.size : end])
@@ -140,7 +145,7 @@ class Briefing:
             own, world_size = self._listing.own, self._listing.world_size
             brief = self._briefs[layout] = Brief.decode(answer[end:], own, self._rank, world_size)
             self.neighbours.update(cover.neighbours)
-        return Charge(cover.group, brief)
+        return Briefing(cover.group, brief)
 
     def _ask(self, question: _Question) -> bytes:
         station, node, lead = self._station, self._station.node, self._listing.entry.lead
