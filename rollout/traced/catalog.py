@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from weightsync.archive.format import STORED_DTYPES
+from weightsync.archive.heads import STORED_DTYPES
 from weightsync.errors import PlanError, UsageError
 from weightsync.models import cached, locate, meta_model, model_config
 from weightsync.shard import with_scales
 from weightsync.weights import Weights, shards
-from weightsync.weights.files import listing
+from weightsync.weights.hf.files import listing
 
 Checkpoint: TypeAlias = str | os.PathLike[str] | Weights
 

@@ -10,8 +10,8 @@ import transformers
 from weightsync.errors import PlanError
 from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.models import cached
-from weightsync.weights.expected import named_class, tied_shards
-from weightsync.weights.files import listing
+from weightsync.weights.hf.files import listing
+from weightsync.weights.hf.meta import named_class, tied_shards
 
 Shapes = dict[str, tuple[int, ...]]
 

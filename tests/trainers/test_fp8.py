@@ -29,7 +29,8 @@ from tests.channels import (
 from tests.channels import channel as channel
 from tests.fp8_shards import FP8, SHAPES, assert_holds, by_rows, load, shard, weights, whole
 from tests.trainers.test_sender_models import address as address
-from tests.trainers.test_sender_models import mesh_of, step, wiped
+from tests.trainers.test_sender_models import step, wiped
+from tests.weightsync.weights.parallel import mesh_of
 from tests.weightsync.weights.reference import saved, tiny
 from weightsync.dryrun.live import forecast_channel
 from weightsync.fp8.quantiser import Job

@@ -15,9 +15,8 @@ from tests.channels import PATIENCE_S, Channel
 from tests.channels import channel as channel
 from tests.trainers.test_sender_models import address as address
 from tests.trainers.test_sender_models import assert_same_model, wiped
+from tests.weightsync.weights.peft.rig import llama, lora, merged_by_peft, network, parallelised, seeded, step
 from tests.weightsync.weights.reference import snapshot
-from tests.weightsync.weights.test_adapters import lora
-from tests.weightsync.weights.test_merging import llama, merged_by_peft, network, parallelised, seeded, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

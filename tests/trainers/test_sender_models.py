@@ -4,12 +4,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from tests.channels import PATIENCE_S, SENTINEL, Channel, assert_same_bits, deliver
 from tests.channels import channel as channel
+from tests.weightsync.weights import parallel
 from tests.weightsync.weights.reference import numbered, saved, snapshot, tiny
 from weightsync.channel.store import serve
 
@@ -54,32 +53,13 @@ def assert_same_model(served, expected):
 # ---- Process groups ----
 
 
-def mesh_of(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
-def tensor_parallel(model, mesh):
-    return parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
-
-
 def parallelised(model, layout):
-    match layout:
-        case "ddp":
-            return nn.parallel.DistributedDataParallel(model)
-        case "fsdp":
-            return fully_shard(model, mesh=mesh_of(fsdp=4))
-        case "hsdp":
-            return fully_shard(model, mesh=mesh_of(dp=2, fsdp=2))
-        case "tp":
-            return tensor_parallel(model, mesh_of(tp=4))
-        case "fsdp over tp":
-            mesh = mesh_of(fsdp=2, tp=2)
-            return fully_shard(tensor_parallel(model, mesh["tp"]), mesh=mesh["fsdp"])
-        case "pipeline of fsdp":
-            mesh = mesh_of(pp=2, fsdp=2)
-            for name in [("down", "norm", "value"), ("embed", "up", "head")][mesh["pp"].get_local_rank()]:
-                delattr(model, name)
-            return fully_shard(model, mesh=mesh["fsdp"])
+    if layout != "pipeline of fsdp":
+        return parallel.parallelised(model, layout, ["up"], ["down"])
+    mesh = parallel.mesh_of(pp=2, fsdp=2)
+    for name in [("down", "norm", "value"), ("embed", "up", "head")][mesh["pp"].get_local_rank()]:
+        delattr(model, name)
+    return fully_shard(model, mesh=mesh["fsdp"])
 
 
 def train_and_serve(build, layout, options):

@@ -13,13 +13,13 @@ from typing import Any, BinaryIO, Self
 
 import torch
 
-from weightsync.archive.format import STORED_DTYPES, Box
+from weightsync.archive.heads import Box, safetensors_header
 from weightsync.archive.reader import Reader, Record
 from weightsync.errors import ArchiveError, PlanError, UsageError, WeightSyncError
 from weightsync.shard import Shard
 from weightsync.units import format_bytes
-from weightsync.weights.expected import CONFIG, model_of, tied_names
-from weightsync.weights.files import INDEX, WHOLE
+from weightsync.weights.hf.files import INDEX, WHOLE
+from weightsync.weights.hf.meta import CONFIG, model_of, tied_names
 
 # What is in memory at a time. It is enough to keep all of the reader's requests busy.
 BATCH_BYTES = 256 << 20
@@ -70,7 +70,7 @@ class Checkpoint:
         buffer = torch.empty(min(self.nbytes, BATCH_BYTES), dtype=torch.uint8)
         for name, boxes in self.files.items():
             with _created(folder / name) as file:
-                file.write(_header(boxes))
+                file.write(safetensors_header({box.names[0]: (box.dtype, box.shape) for box in boxes}, {}))
                 for batch in _grouped((part for box in boxes for part in _parts(box)), BATCH_BYTES):
                     pace(file.write(_read(reader, record, batch, buffer)))
         if WHOLE not in self.files:
@@ -115,9 +115,8 @@ def staged(folder: Path) -> Iterator[Path]:
     try:
         yield stage
         check_vacant(folder, own=[UNFINISHED])
-        for path in sorted(
-            stage.iterdir(), key=lambda path: path.name in (WHOLE, INDEX)
-        ):  # Nothing loads before these.
+        # These come last, since nothing loads before them.
+        for path in sorted(stage.iterdir(), key=lambda path: path.name in (WHOLE, INDEX)):
             moved.append(folder / path.name)
             path.rename(moved[-1])
         stage.rmdir()
@@ -147,17 +146,6 @@ def _settings(folder: Path) -> dict[str, Any]:
         if isinstance(settings := json.loads((folder / CONFIG).read_bytes()), dict):
             return settings
     return {}
-
-
-def _header(boxes: Sequence[Box]) -> bytes:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for box in boxes:
-        start, end = end, end + box.nbytes
-        header[box.names[0]] = {"dtype": STORED_DTYPES[box.dtype][0], "shape": box.shape, "data_offsets": (start, end)}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
 
 
 def _grouped(boxes: Iterable[Box], limit_bytes: int) -> Iterator[list[Box]]:

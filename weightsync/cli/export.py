@@ -32,8 +32,8 @@ def export(
     from weightsync.archive.objects import Objects
     from weightsync.archive.reader import Reader
     from weightsync.channel import arguments
-    from weightsync.weights.expected import CONFIG
-    from weightsync.weights.pretrained import extras_at
+    from weightsync.weights.hf.meta import CONFIG
+    from weightsync.weights.hf.pretrained import extras_at
 
     folder, began_at = folder.expanduser().absolute(), time.monotonic()
     with as_usage("--timeout"):

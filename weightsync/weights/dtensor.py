@@ -9,7 +9,7 @@ from torch import Tensor
 
 from weightsync.errors import PlanError
 from weightsync.weights.boxes import Box, Held
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor

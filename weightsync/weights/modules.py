@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from weightsync.errors import PlanError
-from weightsync.weights.adapters import adapted_module, is_tuner_layer, refuse_unmerged
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
 from weightsync.weights.names import FSDP1_FAULT, FSDP1_WRAPPED, WRAPPED
+from weightsync.weights.peft.wrappers import adapted_module, is_tuner_layer, refuse_unmerged
 
 # PEFT's tuner layers, outermost first, each with the prefix of the module that it wraps.
 Tuners = list[tuple[str, Any]]

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from weightsync.errors import PlanError
 from weightsync.shard import Shard, check_tensor
-from weightsync.weights import boxes, checkpoint, dtensor, megatron, modules, scales
+from weightsync.weights import boxes, dtensor, megatron, modules, scales
 from weightsync.weights.boxes import Held
+from weightsync.weights.hf import conversion
 from weightsync.weights.names import plain_names
 
 Weights: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[Shard] | Iterable[nn.Module]
@@ -25,7 +26,7 @@ def shards(weights: Weights) -> list[Shard]:
     or PEFT added to a name is removed, and an FP8 `weight` takes its `weight_scale_inv` as its `quant`.
     """
     if not isinstance(weights, nn.Module | Mapping):
-        given = given_shards(weights)
+        given = read_iterable(weights)
         return given if isinstance(given, list) else shards(given)
     with _collector_paused():
         named = _module_tensors(weights) if isinstance(weights, nn.Module) else _mapping_tensors(weights)
@@ -33,8 +34,8 @@ def shards(weights: Weights) -> list[Shard]:
         return scales.attach(found, weights)
 
 
-def given_shards(weights: Iterable[Shard] | Iterable[nn.Module]) -> list[Shard] | nn.Module:
-    """An iterable's shards. Megatron's model chunks become one module instead, so that their tensors are followed."""
+def read_iterable(weights: Iterable[Shard] | Iterable[nn.Module]) -> list[Shard] | nn.Module:
+    """Its shards as a list, or Megatron's model chunks as one module, so that their tensors are followed."""
     remedy = "weights are an nn.Module, a mapping from names to tensors, or an iterable of Shards"
     if isinstance(weights, Tensor | str) or not isinstance(weights, Iterable):
         raise PlanError(f"got a {type(weights).__name__}, but {remedy}")
@@ -54,9 +55,9 @@ def _module_tensors(root: nn.Module) -> list[tuple[str, Held]]:
     converted = []
     for prefix, chunks in megatron_models.items():
         converted += [(prefix + name, held) for name, held in megatron.to_checkpoint(chunks, _hold_all)]
-    for prefix, model in checkpoint.outermost_models(tree).items():
+    for prefix, model in conversion.outermost_models(tree).items():
         own = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
-        converted += [(prefix + name, held) for name, held in checkpoint.to_checkpoint(model, own)]
+        converted += [(prefix + name, held) for name, held in conversion.to_checkpoint(model, own)]
     return [*converted, *tensors.items()]
 
 

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from weightsync.shard import Shard, with_scales
-from weightsync.weights import adapters, megatron, modules
-from weightsync.weights.frozen import Frozen
-from weightsync.weights.merging import Merger
-from weightsync.weights.sources import Weights, given_shards, shards
+from weightsync.weights import megatron, modules
+from weightsync.weights.peft import wrappers
+from weightsync.weights.peft.frozen import Frozen
+from weightsync.weights.peft.merging import Merger
+from weightsync.weights.sources import Weights, read_iterable, shards
 
 _LAYOUT = (Tensor.data_ptr, attrgetter("shape"), Tensor.stride, attrgetter("dtype"))
 
@@ -33,7 +34,7 @@ class Watch:
     def __init__(self, weights: Weights, *, merging: bool = False) -> None:
         self._merger = Merger(weights) if merging and isinstance(weights, nn.Module) else None
         self._frozen = Frozen()
-        self._weights = weights if isinstance(weights, nn.Module | Mapping) else given_shards(weights)
+        self._weights = weights if isinstance(weights, nn.Module | Mapping) else read_iterable(weights)
         given = with_scales(self._weights) if isinstance(self._weights, list) else []
         self._given = [shard.tensor for shard in given]
         self._index: _ModuleIndex | None = None
@@ -131,7 +132,7 @@ class _ModuleIndex:
         ]
         self._other_tables = [table for table, _ in others]
         self._other_keys = [key for _, key in others]
-        self._adapted = [weakref.ref(module) for module in tree if adapters.is_adapted(module)]
+        self._adapted = [weakref.ref(module) for module in tree if wrappers.is_adapted(module)]
 
         # A module that has been replaced must take its tensors with it. Emptied, the lists also read as a change.
         holders: list[list[Any]] = [self._tables, self._all_tables, self._other_tables, self._fsdp_params]
@@ -153,7 +154,7 @@ class _ModuleIndex:
         return [
             sum(map(len, self._all_tables)),
             list(map(id, map(getitem, self._other_tables, self._other_keys))),
-            [adapters.state(layer()) for layer in self._adapted],
+            [wrappers.state(layer()) for layer in self._adapted],
         ]
 
 

@@ -23,7 +23,7 @@ from tests.channels import (
 )
 from weightsync.channel.store import serve
 from weightsync.cli import main
-from weightsync.weights.pretrained import Pretrained
+from weightsync.weights.hf.pretrained import Pretrained
 
 
 @pytest.fixture

@@ -5,42 +5,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import tensor as dt
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from tests.weightsync.weights.parallel import mesh_of, parallelised, together
 from tests.weightsync.weights.reference import assert_holds, mlp, saved, snapshot, tiny
 from weightsync import PlanError, Shard, shards
 from weightsync.weights import Watch
 
 
-def together(by_rank):
-    return [shard for found in by_rank for shard in found]
-
-
-def mesh_of(**sizes):
-    return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-
-
-def tensor_parallel(model, mesh):
-    return parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
-
-
 def parallel_mlp(layout, hidden):
-    model = mlp(hidden)
-    match layout:
-        case "ddp":
-            model = nn.parallel.DistributedDataParallel(model)
-        case "fsdp":
-            fully_shard(model, mesh=mesh_of(fsdp=4))
-        case "hsdp":
-            fully_shard(model, mesh=mesh_of(dp=2, fsdp=2))
-        case "tp":
-            tensor_parallel(model, mesh_of(tp=4))
-        case "fsdp over tp":
-            mesh = mesh_of(fsdp=2, tp=2)
-            fully_shard(tensor_parallel(model, mesh["tp"]), mesh=mesh["fsdp"])
+    model = parallelised(mlp(hidden), layout, ["0"], ["1"])
     found = shards(model)
     local = [getattr(parameter, "_local_tensor", parameter) for parameter in model.parameters()]
     assert {s.tensor.data_ptr() for s in found if s.tensor.numel()} == {t.data_ptr() for t in local if t.numel()}

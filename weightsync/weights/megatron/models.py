@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from weightsync.errors import PlanError
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
 
 Tree = list[tuple[str, nn.Module]]
 

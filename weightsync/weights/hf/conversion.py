@@ -18,7 +18,7 @@ from torch import nn
 
 from weightsync.errors import PlanError
 from weightsync.weights.boxes import Held
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
 from weightsync.weights.modules import plain_copy, walk
 from weightsync.weights.tracing import Traced, trace
 

@@ -3,15 +3,10 @@ import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from tests.weightsync.weights.peft.rig import lora
 from tests.weightsync.weights.reference import assert_holds, mlp, saved, snapshot, tiny
 from weightsync import PlanError, shards
 from weightsync.weights import Watch
-
-
-def lora(model, targets, **options):
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=2, lora_alpha=4, target_modules=targets, init_lora_weights=False, **options)
-    )
 
 
 def test_an_unmerged_adapter_is_refused_with_the_remedy():

@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from weightsync.errors import PlanError
 from weightsync.shard import Shard
 from weightsync.weights import modules, sources
-from weightsync.weights.adapters import is_tuner_layer
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
+from weightsync.weights.peft.wrappers import is_tuner_layer
 
 
 def adapter_shards(model: nn.Module, adapter: str | None = None) -> list[Shard]:
-    """Live shards of one adapter of a `PeftModel`, by default the active one, for a Sender or a Receiver.
+    """Live shards of one adapter of `model`, a `PeftModel`, for a Sender or a Receiver that syncs only the adapter.
 
-    They have the names that `save_pretrained` writes, and include `modules_to_save`. Nothing is gathered.
+    `adapter` is its name, by default the active one's. The shards have the names that `save_pretrained` writes, and
+    include `modules_to_save`. Nothing is gathered.
     """
     peft_model: Any = next((each for each in model.modules() if is_instance(each, "peft", "PeftModel")), None)
     if peft_model is None:

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from tests.weightsync.weights.peft.rig import lora
 from tests.weightsync.weights.reference import mlp, tiny
-from tests.weightsync.weights.test_adapters import lora
 from weightsync.weights import Watch
 
 

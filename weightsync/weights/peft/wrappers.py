@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from weightsync.errors import PlanError
-from weightsync.weights.loaded import is_instance
+from weightsync.weights.libraries import is_instance
 
 
 def is_adapted(module: nn.Module) -> bool:

@@ -11,14 +11,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from weightsync.archive.extras import scrubbed
+from weightsync.archive.configs import scrubbed
 from weightsync.archive.format import FILE_NAME, MAX_EXTRA_BYTES
 from weightsync.errors import PlanError, UsageError
 from weightsync.fp8 import SCALE_SUFFIX
 from weightsync.models import download, locate
 from weightsync.shard import BlockFP8, Shard
-from weightsync.weights.expected import model_of, tied_names
-from weightsync.weights.files import INDEX, listing
+from weightsync.weights.hf.files import INDEX, listing
+from weightsync.weights.hf.meta import model_of, tied_names
 from weightsync.weights.scales import declared_format
 
 # No code: a model's own is never run, nor passed on.

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from weightsync.errors import PlanError
-from weightsync.weights import adapters, modules
+from weightsync.weights import modules
 from weightsync.weights.boxes import Ints
 from weightsync.weights.dtensor import is_dtensor
+from weightsync.weights.peft import wrappers
 
 # The most elements of `B @ A` that exist at a time.
 TILE = 1 << 22
@@ -36,9 +37,9 @@ class Term(NamedTuple):
 def terms(prefix: str, layer: Any, base: nn.Module, managed: modules.Managed) -> Iterator[tuple[str, Term]]:
     """What a tuner layer's unmerged adapters add, each with the name of the parameter of `base` that it adds to."""
     path = prefix.removesuffix(".") or "the model"
-    applied = adapters.applied_adapters(layer)
+    applied = wrappers.applied_adapters(layer)
     if not applied:
-        adapters.refuse_unmerged(layer, path)
+        wrappers.refuse_unmerged(layer, path)
         return
     if layer.merged_adapters:
         raise PlanError(

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.weightsync.weights.reference import ARCHITECTURES, saved, tiny
-from weightsync.weights.expected import model_of, tied_shards
+from weightsync.weights.hf.meta import model_of, tied_shards
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

@@ -4,10 +4,9 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from tests.weightsync.weights.parallel import together
+from tests.weightsync.weights.peft.rig import MODELS, llama, lora, moe, parallelised, seeded
 from tests.weightsync.weights.reference import assert_holds, assert_views, mlp
-from tests.weightsync.weights.test_adapters import lora
-from tests.weightsync.weights.test_dtensor import together
-from tests.weightsync.weights.test_merging import MODELS, llama, moe, parallelised, seeded
 from weightsync import PlanError
 from weightsync.weights import adapter_shards
 

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from weightsync.errors import PlanError
 from weightsync.shard import Shard
-from weightsync.weights import boxes, checkpoint, dtensor, lora, modules, sources
+from weightsync.weights import boxes, dtensor, modules, sources
+from weightsync.weights.hf import conversion
+from weightsync.weights.peft import lora
 
 Names = tuple[str, ...]
 
@@ -119,9 +121,9 @@ def _check_memory(tensors: dict[str, Tensor]) -> None:
 
 def _refuse_absent_ties(tree: list[tuple[str, nn.Module]], own: dict[str, Tensor], merged: dict[str, Tensor]) -> None:
     """A pipeline stage lists a tied weight under the other stage's name too, where the adapter may not apply."""
-    for prefix, model in checkpoint.outermost_models(tree).items():
+    for prefix, model in conversion.outermost_models(tree).items():
         names = {name.removeprefix(prefix) for name in own if name.startswith(prefix)}
-        for absent, present in checkpoint.absent_ties(model, names):
+        for absent, present in conversion.absent_ties(model, names):
             if prefix + present in merged:
                 raise PlanError(
                     f"{prefix}{present}: it has an adapter, but the config ties it to {prefix}{absent}, which this "

@@ -1,81 +1,38 @@
 """A merging Watch, against PEFT's own merge of a copy of the model that was never sharded."""
 
-from copy import deepcopy
-
 import peft
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
 
 from tests.channels import assert_same_bits, values
-from tests.weightsync.weights.reference import assert_holds, mlp, saved, snapshot, tiny
-from tests.weightsync.weights.test_adapters import lora
-from tests.weightsync.weights.test_dtensor import mesh_of, together
+from tests.weightsync.weights.parallel import together
+from tests.weightsync.weights.peft.rig import (
+    MODELS,
+    llama,
+    lora,
+    merged_by_peft,
+    moe,
+    network,
+    parallelised,
+    seeded,
+    step,
+)
+from tests.weightsync.weights.reference import assert_holds, mlp, saved, snapshot
 from weightsync import PlanError, shards
 from weightsync.weights import Watch
-from weightsync.weights import lora as arithmetic
+from weightsync.weights.peft import lora as arithmetic
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-@torch.no_grad()
-def seeded(model):
-    """Factors have so few bits that `B @ A` is exact in any order, on any BLAS. Scaling and adding still round."""
-    for name, parameter in model.named_parameters():
-        random = values(name, parameter.shape, 0)
-        parameter.copy_((random * 64).round() / 256 if "lora_" in name else random)
-    return model
-
-
-@torch.no_grad()
-def step(model):
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.mul_(-0.5)
-
-
-def merged_by_peft(model):
-    return deepcopy(model).merge_and_unload()
 
 
 def listed(watch):
     found = watch.shards()
     watch.refresh()
     return found
-
-
-def llama(**overrides):
-    return tiny("LlamaForCausalLM", **overrides)
-
-
-def two_adapters(dtype):
-    model = lora(llama().to(dtype), ["q_proj", "up_proj"])
-    other = peft.LoraConfig(r=3, lora_alpha=7, target_modules=["q_proj", "v_proj"])
-    for name in ("other", "idle"):
-        model.add_adapter(name, other)
-    model.base_model.set_adapter(["other", "default"])
-    return model
-
-
-PATTERNS = {"use_rslora": True, "rank_pattern": {"up_proj": 5}, "alpha_pattern": {"v_proj": 3}}
-EXPERTS = {"target_parameters": ["gate_up_proj", "down_proj"]}
-MODELS = {
-    "rslora and ranks": lambda dtype: lora(llama().to(dtype), "all-linear", **PATTERNS),
-    "half factors": lambda dtype: lora(llama(), "all-linear", **PATTERNS).to(dtype),
-    "fan_in_fan_out": lambda dtype: lora(tiny("GPT2LMHeadModel").to(dtype), ["c_attn", "c_proj"], fan_in_fan_out=True),
-    "embeddings": lambda dtype: lora(llama().to(dtype), ["embed_tokens", "lm_head"], use_rslora=True),
-    "bias": lambda dtype: lora(llama(attention_bias=True).to(dtype), ["q_proj"], lora_bias=True, use_rslora=True),
-    "modules_to_save": lambda dtype: lora(llama().to(dtype), ["q_proj"], modules_to_save=["lm_head", "norm"]),
-    "two adapters": two_adapters,
-    "experts": lambda dtype: lora(tiny("Qwen3MoeForCausalLM").to(dtype), ["q_proj"], use_rslora=True, **EXPERTS),
-    "transposed experts": lambda dtype: lora(tiny("GptOssForCausalLM").to(dtype), [], **EXPERTS),
-    "a parameter": lambda dtype: lora(llama().to(dtype), [], target_parameters=["up_proj.weight"]),
-}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -260,50 +217,6 @@ def test_only_a_merging_watch_lists_the_scratch_copy():
 
 
 # ---- Process groups ----
-
-
-def network():
-    """Sizes that leave uneven, one-row and empty shards of weights and of factors on four ranks."""
-    model = nn.Module()
-    model.embed, model.up, model.down = nn.Embedding(7, 4), nn.Linear(4, 5), nn.Linear(5, 6)
-    model.norm = nn.LayerNorm(6)
-    config = peft.LoraConfig(r=3, use_rslora=True, target_modules=["embed", "up", "down"])
-    model = peft.get_peft_model(model, config)
-    model.add_adapter("other", peft.LoraConfig(r=2, lora_bias=True, target_modules=["up"]))
-    model.base_model.set_adapter(["default", "other"])
-    return seeded(model)
-
-
-def moe():
-    return seeded(MODELS["experts"](torch.float32))
-
-
-def tensor_parallel(model, mesh):
-    plan = {"up.base_layer": ColwiseParallel(), "up.lora_B.default": ColwiseParallel()}
-    plan |= {"down.base_layer": RowwiseParallel(), "down.lora_A.default": RowwiseParallel()}
-    parallelize_module(model.get_base_model(), mesh, plan | {"embed.base_layer": ColwiseParallel()})
-    return model
-
-
-def parallelised(model, layout):
-    match layout:
-        case "ddp":
-            return nn.parallel.DistributedDataParallel(model)
-        case "fsdp":
-            return fully_shard(model, mesh=mesh_of(fsdp=4))
-        case "hsdp":
-            return fully_shard(model, mesh=mesh_of(dp=2, fsdp=2))
-        case "tp":
-            return tensor_parallel(model, mesh_of(tp=4))
-        case "fsdp over tp":
-            mesh = mesh_of(fsdp=2, tp=2)
-            return fully_shard(tensor_parallel(model, mesh["tp"]), mesh=mesh["fsdp"])
-        case "gathered layers":
-            mesh = mesh_of(fsdp=4)
-            layer = fully_shard(model.get_base_model().up, mesh=mesh)
-            fully_shard(model, mesh=mesh)
-            layer.unshard()  # As after a forward pass: the module then holds copies that no step updates.
-            return model
 
 
 def merge_twice(build, layout):
