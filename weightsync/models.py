@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -35,14 +36,8 @@ def download(hub_id: str, patterns: Sequence[str]) -> Path:
     """The folder in the hub's cache that has the model's top-level files with such names."""
     from huggingface_hub import snapshot_download
 
-    try:
+    with _asking_hub(hub_id):
         return Path(snapshot_download(hub_id, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
-    except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"could not download {hub_id} from the Hugging Face hub, and it is not a local path. Check the name, "
-            f"run `hf auth login` if the model is gated, or give a local copy's path. ({reason})"
-        ) from None
 
 
 def cached(hub_id: str, revision: str | None = None) -> Path | None:
@@ -53,13 +48,13 @@ def cached(hub_id: str, revision: str | None = None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def model_config(model: str | Path | Mapping[str, Any], folder: Path = Path()) -> "PreTrainedConfig":
+def model_config(model: str | Path | Mapping[str, Any]) -> "PreTrainedConfig":
     """The config of a hub id, a folder, a config.json or an inline mapping. A model's own code is never run."""
     if isinstance(model, Mapping):
         config = _build(model, source="model")
         _refuse_misspellings(model, config)
         return config
-    located = locate(str(model), folder)
+    located = locate(str(model))
     path = Path(located)
     if not path.is_absolute():
         return _build(_read_json(_download_config(located)), source=located)
@@ -87,19 +82,23 @@ def meta_model(config: "PreTrainedConfig") -> "PreTrainedModel":
     return model
 
 
-def _download_config(hub_id: str) -> Path:
-    from transformers.utils.hub import cached_file
-
+@contextmanager
+def _asking_hub(hub_id: str) -> Iterator[None]:
     try:
-        file = cached_file(hub_id, "config.json")
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        yield
+    except Exception as error:  # The hub, the HTTP client and the disk each have their own errors.
+        reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"{hub_id} is not a local path, and its config.json could not be fetched from the Hugging Face hub. "
-            f"Check the name, run `hf auth login` if the model is gated, or give a local copy's path. ({reason})"
+            f"could not download {hub_id} from the Hugging Face hub, and it is not a local path. Check the name, "
+            f"run `hf auth login` if the model is gated, or give a local copy's path. ({reason})"
         ) from None
-    assert file is not None  # A missing file raises.
-    return Path(file)
+
+
+def _download_config(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    with _asking_hub(hub_id):
+        return Path(hf_hub_download(hub_id, "config.json"))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from weightsync.config import load
 from weightsync.job import cluster
 from weightsync.job.config import RunnableConfig
 from weightsync.job.driver import Job
+from weightsync.job.errors import JobError
 from weightsync.job.policy import prepare
 from weightsync.job.supervisor import Restart
 from weightsync.rollout.vllm.actor import VllmRollout
@@ -64,7 +65,7 @@ def test_the_job_learns_outlives_its_engine_and_checks_it(tmp_path):
         rollout._llm.apply_model(lambda model: model.model.norm.weight.data.mul_(2).sum())
 
     inside(rollouts["rollout-0"], spoil)
-    with pytest.raises(cluster.JobError, match=r"(?s)in 1 of \d+ tensors, such as model.norm.weight.*log-prob"):
+    with pytest.raises(JobError, match=r"(?s)in 1 of \d+ tensors, such as model.norm.weight.*log-prob"):
         job.check()
 
 

@@ -14,19 +14,20 @@ def hub(monkeypatch, tmp_path):
     """A hub that has one model. Gives the list of ids that it was asked for."""
     asked = []
 
-    def cached_file(hub_id, name):
+    def download(hub_id, name):
         asked.append(hub_id)
         if hub_id != "acme/tiny":
             raise OSError("404 Client Error\nRequest id: 1")
         (tmp_path / "cached.json").write_text(json.dumps(TINY))
         return str(tmp_path / "cached.json")
 
-    monkeypatch.setattr("transformers.utils.hub.cached_file", cached_file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     return asked
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "models/tiny").mkdir(parents=True)
     (tmp_path / "models/tiny/config.json").write_text(json.dumps(TINY), encoding="utf-8-sig")
     return tmp_path
@@ -34,11 +35,12 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("model", ["acme/tiny", "models/tiny", "./models/tiny/config.json", TINY])
 def test_every_form_gives_the_same_config(hub, folder, model):
-    config = model_config(model, folder)
+    config = model_config(model)
     assert (config.model_type, config.hidden_size) == ("llama", 32)
 
 
-def test_locate_keeps_hub_ids_and_anchors_paths(folder):
+def test_locate_keeps_hub_ids_and_anchors_paths(folder, monkeypatch):
+    monkeypatch.chdir("/")
     assert locate("acme/tiny", folder) == "acme/tiny"
     assert locate("models/tiny", folder) == str(folder / "models/tiny")
 
@@ -46,13 +48,13 @@ def test_locate_keeps_hub_ids_and_anchors_paths(folder):
 @pytest.mark.parametrize("model", ["models/tinny", "./tiny", "/no/tiny", "tiny.json", "a/b/c", "models", "~/no such"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(hub, folder, model):
     with pytest.raises(UsageError, match=r"no model at /.*give a hub id"):
-        model_config(model, folder)
+        model_config(model)
     assert hub == []
 
 
 def test_a_model_that_the_hub_lacks_says_what_to_do(hub, folder):
-    with pytest.raises(UsageError, match=r"acme/huge is not a local path.*hf auth login.*404 Client Error\)"):
-        model_config("acme/huge", folder)
+    with pytest.raises(UsageError, match=r"download acme/huge .*not a local path.*hf auth login.*404 Client Error\)"):
+        model_config("acme/huge")
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,6 @@ from typing import NoReturn
 import typer
 
 from weightsync.cli.bench import bench
-from weightsync.cli.bench_archive import archive
-from weightsync.cli.bench_kv import kv
-from weightsync.cli.bench_moe import moe
-from weightsync.cli.bench_vllm import vllm
 from weightsync.cli.doctor import doctor
 from weightsync.cli.export import export
 from weightsync.cli.follow import follow
@@ -33,18 +29,9 @@ def _describe() -> None:
     """Bit-exact, shard-to-shard weight sync from RL trainers to rollout engines."""
 
 
-app.command()(run)
-app.command()(plan)
-app.command()(doctor)
-app.command()(status)
-app.command()(serve)
-app.command()(follow)
-app.command()(push)
-app.command()(export)
-bench.command()(archive)
-bench.command()(vllm)
-bench.command()(kv)
-bench.command()(moe)
+for command in (run, plan, doctor, status, serve, follow, push, export):
+    # Left to itself, the list of commands cuts each summary off at the terminal's edge.
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 app.add_typer(bench, name="bench")
 
 _EXTRA_WITH = {
@@ -52,7 +39,7 @@ _EXTRA_WITH = {
     "matplotlib": "plan",
     "ray": "job",
     "safetensors": "job",
-    "transformers": "job,plan",
+    "transformers": "job",
 }
 
 
@@ -68,7 +55,9 @@ def main(args: list[str] | None = None) -> None:
         library = (error.name or "").partition(".")[0]
         if library not in _EXTRA_WITH:
             raise
-        _fail(f"this command needs {library}; install it with: pip install 'weightsync[{_EXTRA_WITH[library]}]'", 1)
+        is_plan = (sys.argv[1:] if args is None else args)[:1] == ["plan"]
+        extra = "plan" if is_plan and library != "ray" else _EXTRA_WITH[library]  # A dry run can do without Ray.
+        _fail(f"this command needs {library}; install it with: pip install 'weightsync[{extra}]'", status=1)
 
 
 def _fail(message: str, status: int) -> NoReturn:

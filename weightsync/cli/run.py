@@ -13,7 +13,7 @@ import typer
 
 from weightsync.cli.output import JsonFlag, print_json
 from weightsync.errors import UsageError
-from weightsync.units import format_bytes, format_seconds
+from weightsync.units import count, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from weightsync.job.driver import Step
@@ -29,7 +29,10 @@ def run(
     prepare: Annotated[bool, typer.Option("--prepare", help="Check the config, download its model, and stop.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Train a model with asynchronous GRPO, on the current Ray cluster or a local one."""
+    """Train a model with asynchronous GRPO on Ray.
+
+    It uses the current Ray cluster, or starts a local one. At the end it checks every replica's weights bit for bit.
+    """
     from weightsync.config import load
     from weightsync.job.config import RunnableConfig
     from weightsync.rollout.vllm import local
@@ -52,7 +55,10 @@ def run(
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     if not sys.stderr.isatty():
         logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    prepared = policy.prepare(config)
+    try:
+        prepared = policy.prepare(config)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
     model = prepared.checkpoint or f"a random {prepared.config.model_type}"
     if prepare:
         say(f"Ready to train {model}.")
@@ -61,7 +67,8 @@ def run(
         return
 
     output = _make_folder(config.output)
-    say(f"Training {model} on {config.task}: trainer ranks {config.trainer_ranks}, replicas {config.rollout.replicas}")
+    actors = f"{count(config.trainer_ranks, 'trainer rank')} and {count(config.rollout.replicas, 'replica')}"
+    say(f"Training {model} on the task {config.task!r}, for {count(config.steps, 'step')}")
     restarts: list[dict[str, object]] = []
 
     def tell(restart: "Restart") -> None:
@@ -69,8 +76,10 @@ def run(
         say(f"Restart {len(restarts)} of at most {config.max_restarts}: {_describe(restart)}")
 
     # Ray prints its own notice of a dead worker, which would break the table or the JSON.
-    with redirect_stdout(sys.stderr), cluster.connect():
+    with redirect_stdout(sys.stderr), cluster.connect() as where:
+        say(f"Starting {actors} on {where}")
         job = Job(config, prepared, output, on_restart=tell)
+        job.start()
         say(_ROW.format("step", "reward", "version", "staleness", "sync", "pause", "bytes", "transport"))
         steps = []
         for step in job.train():

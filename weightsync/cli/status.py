@@ -16,14 +16,14 @@ def status(
     channel: Annotated[str, typer.Option(help="The channel's name.")] = "default",
     store: StoreOption = None,
     namespace: NamespaceOption = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Show a live channel: its trainers and replicas, their versions, their loads, and their last errors."""
+    """Show who is on a live channel, their versions and their last errors."""
     with live_store(store, namespace) as found:
         from weightsync.channel.status import live_status
 
         report = live_status(found, channel)
-    if json:
+    if as_json:
         print_json(report.model_dump())
     else:
         _show(report)

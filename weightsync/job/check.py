@@ -1,12 +1,20 @@
-"""Compares models bit for bit, with torch's own gathers and casts and none of weightsync's code."""
+"""The final check of the replicas' bits, with torch's own gathers and casts and none of weightsync's code."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from hashlib import sha256
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+
+from weightsync.job.errors import JobError
+
+if TYPE_CHECKING:
+    from weightsync.job.supervisor import Supervisor
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +22,37 @@ class Digest:
     dtype: torch.dtype
     shape: tuple[int, ...]
     sha256: str
+
+
+def against_trainer(actors: "Supervisor") -> int:
+    """Raises unless every replica's tensors are the trainer's. Returns their number."""
+    served = actors.call(actors.rollouts, "inspect", digests)
+    trained = actors.call(actors.trainers, "inspect", partial(digests, like=served["rollout-0"]))["trainer-0"]
+    faults = [
+        f"{replica} differs from the trainer in {len(names)} of {len(trained)} tensors, such as {names[0]}"
+        for replica, actual in served.items()
+        if (names := differences(trained, actual))
+    ]
+    if faults:
+        raise JobError("\n".join(faults))
+    return len(trained)
+
+
+def against_vllm(actors: "Supervisor", saved: Path) -> int:
+    """vLLM fuses and repacks its weights, so the reference is a vLLM that has read the trainer's from `saved`.
+
+    Equal parameters are not enough, since its kernels may use copies that they have packed for themselves.
+    """
+    observed, faults = actors.call(actors.rollouts, "beside_cold", saved, parameter_digests), []
+    for replica, ((cold, cold_answers), (served, answers)) in observed.items():
+        fault = f"{replica} differs from a vLLM started on the trainer's weights in"
+        if names := differences(cold, served):
+            faults.append(f"{fault} {len(names)} of {len(cold)} tensors, such as {names[0]}")
+        if answers != cold_answers:
+            faults.append(f"{fault} its log-probabilities")
+    if faults:
+        raise JobError("\n".join(faults))
+    return len(cold)
 
 
 def digests(model: nn.Module, like: Mapping[str, Digest] | None = None) -> dict[str, Digest]:

@@ -1,4 +1,4 @@
-"""Connects to the current Ray cluster, or starts a private one, and waits for actors by name."""
+"""Connects to the current Ray cluster, or starts a private one."""
 
 import logging
 import os
@@ -6,18 +6,16 @@ import secrets
 import signal
 import socket
 import sys
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
 from ray._private.utils import read_ray_address
 
-from weightsync.errors import SyncTimeout, UsageError, WeightSyncError
-from weightsync.job.pulse import PERIOD_S, Pulses
+from weightsync.errors import UsageError
+from weightsync.job.errors import JobError
 
 _LOCAL_ENVIRONMENT = {
     # Despite its name, this is Ray's one switch for binding every server to loopback, on Linux too.
@@ -28,21 +26,9 @@ _LOCAL_ENVIRONMENT = {
 }
 
 
-class JobError(WeightSyncError):
-    """An actor failed, or the job's result is wrong."""
-
-
-class ActorLost(JobError):
-    """An actor's process is gone or has stopped, and not because its own code raised."""
-
-    def __init__(self, actor: str, reason: Literal["died", "froze"]) -> None:
-        super().__init__(f"{actor} {reason}")
-        self.actor, self.reason = actor, reason
-
-
 @contextmanager
-def connect() -> Iterator[None]:
-    """Leaving ends the job's actors, and the cluster too if it was started here."""
+def connect() -> Iterator[str]:
+    """Gives the cluster in words. Leaving ends the job's actors, and the cluster too if it was started here."""
     address = _current_address()
     if address == "local":
         os.environ.update(_LOCAL_ENVIRONMENT)
@@ -61,7 +47,7 @@ def connect() -> Iterator[None]:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         if address != "local":
             cleanup.callback(_empty_namespace)
-        yield
+        yield "a local Ray" if address == "local" else f"the Ray cluster at {address}"
 
 
 def _empty_namespace() -> None:
@@ -103,35 +89,3 @@ def require_gpus(needed: int) -> None:
             f"device: cuda needs {needed} GPUs, one for each trainer rank and each replica, and the Ray cluster has "
             f"{free} free of {total}; add GPUs, lower trainer.fsdp or rollout.replicas, or set `device: cpu`"
         )
-
-
-def gather(calls: Mapping[str, "ray.ObjectRef[Any]"], timeout_s: float, pulses: Pulses | None = None) -> dict[str, Any]:
-    """Each actor's result. The first failure raises at once, since the others may be waiting for that actor."""
-    deadline = time.monotonic() + timeout_s
-    waiting = {call: name for name, call in calls.items()}
-    results = {}
-    while waiting:
-        done, _ = ray.wait(list(waiting), timeout=min(max(deadline - time.monotonic(), 0), PERIOD_S))
-        if not done:
-            if pulses and (frozen := pulses.frozen(waiting.values())):
-                raise ActorLost(frozen, "froze")
-            if time.monotonic() < deadline:
-                continue
-            raise SyncTimeout(f"no answer from {', '.join(waiting.values())} in {timeout_s:g} s; raise timeout_s")
-        name = waiting.pop(done[0])
-        try:
-            results[name] = ray.get(done[0])
-        except ray.exceptions.RayError as error:
-            if _is_death(error):
-                raise ActorLost(name, "died") from error
-            cause = getattr(error, "cause", None)
-            raise JobError(f"{name} failed: {cause if isinstance(cause, WeightSyncError) else error}") from error
-    return {name: results[name] for name in calls}
-
-
-def _is_death(error: ray.exceptions.RayError) -> bool:
-    if isinstance(error, ray.exceptions.RayTaskError):  # It also takes the type of whatever the actor raised.
-        return False
-    if isinstance(error, ray.exceptions.RayActorError):
-        return not error.actor_init_failed
-    return isinstance(error, ray.exceptions.OutOfMemoryError | ray.exceptions.ObjectLostError)

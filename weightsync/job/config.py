@@ -23,61 +23,82 @@ DType = Literal["float32", "bfloat16", "float16"]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class TrainerConfig(_Section):
     fsdp: PositiveInt = 1
+    """The ranks that shard the model between them."""
     dp: PositiveInt = 1
+    """The copies of that group."""
     tp: PositiveInt = 1
+    """The size of tensor parallelism. Only `plan` takes more than 1."""
     pp: PositiveInt = 1
+    """The number of pipeline stages. Only `plan` takes more than 1."""
     ep: PositiveInt = 1
+    """The size of expert parallelism. Only `plan` takes more than 1."""
     dtype: DType = "float32"
+    """The trainers' weights: `float32`, or for `plan` also `bfloat16` or `float16`."""
     learning_rate: PositiveFloat = 1e-6
+    """AdamW's learning rate."""
 
 
 class RolloutConfig(_Section):
     engine: Literal["transformers", "vllm"] = "transformers"
+    """What generates the replies: `transformers` or `vllm`."""
     replicas: PositiveInt = 1
+    """The copies of the model that generate."""
     tp: PositiveInt = 1
+    """A replica's size of tensor parallelism. Only `plan` takes more than 1."""
     pp: PositiveInt = 1
+    """A replica's number of pipeline stages. Only `plan` takes more than 1."""
     ep: PositiveInt = 1
+    """A replica's size of expert parallelism. Only `plan` takes more than 1."""
     dtype: DType = "bfloat16"
+    """The replicas' weights: `bfloat16`, `float16` or `float32`. The sender casts."""
     quant: Literal["fp8"] | None = None
-    """Block FP8 for the weights that FP8 checkpoints have so. The others keep `dtype`."""
+    """`fp8` holds in block FP8 the weights that FP8 checkpoints do, and the others in `dtype`. Only for `plan`."""
 
 
 class JobConfig(_Section):
     model: str | dict[str, Any]
-    """A hub id, the path of a folder or a config.json, or the settings of a transformers config."""
+    """A hub id; a folder or a config.json, relative to this file; or a transformers config written inline."""
     trainer: TrainerConfig = TrainerConfig()
+    """The trainer group's layout and optimizer."""
     rollout: RolloutConfig = RolloutConfig()
+    """The replicas, and the layout of each."""
     link_gbps: PositiveFloat = 400.0
-    """Each rank's network bandwidth, for the dry run's prediction."""
+    """Each rank's network bandwidth in Gbit/s, for the prediction of `plan`."""
 
     device: Literal["cpu", "cuda"] = "cpu"
+    """`cpu`, or `cuda`, which takes one GPU for each trainer rank and each replica."""
     transport: Literal["auto", "shm", "verbs", "efa", "tcp"] = "auto"
+    """`auto`, `shm`, `verbs`, `efa` or `tcp`, as for a `Sender`."""
 
     task: Literal["sums", "count"] = "sums"
+    """`sums`: complete `Answer: 7 + 5 =` and end the line. `count`: give each token's successor, with no tokenizer."""
     steps: PositiveInt = 10
+    """The optimizer steps to take, each on one batch."""
     prompts_per_step: PositiveInt = 4
+    """The prompts in a batch."""
     group_size: int = Field(default=8, ge=2)
-    """Replies to each prompt. GRPO compares them with each other, so one is not enough."""
+    """The replies to each prompt. GRPO compares them with each other, so it needs at least 2."""
     max_staleness: NonNegativeInt = 1
     """How many steps a token may lag behind the weights that train on it. 0 is synchronous."""
     checkpoint_every: PositiveInt = 50
-    """In steps: the most work that a dead trainer can cost."""
+    """The steps between checkpoints, and so the most work that a dead trainer can cost."""
     max_restarts: NonNegativeInt = 10
-    """In the whole job. The trainers' restart as a group counts as one."""
+    """The actors that the whole job may replace. The trainers restart as a group, which counts as one."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    timeout_s: PositiveFloat = 1800.0
-    """The longest wait for any one stage: start-up, a batch of replies, a training step."""
-    silence_s: PositiveFloat = 60.0
-    """How long an actor's process may give no sign of life before it is replaced. A busy one gives them."""
+    """For prompts, sampling, and a model with no weights. Asynchronous results also depend on when versions arrive."""
+    timeout: PositiveFloat = 60.0
+    """The seconds that an actor may give no sign of life, and the `timeout` of each `Sender` and `Receiver`."""
+    stage_timeout: PositiveFloat = 1800.0
+    """The seconds that any one stage may take: start-up, a batch of replies, a training step."""
     output: Path | None = None
-    """For the final model and the checkpoints, from the working directory. By default, a new folder in runs/."""
+    """The folder for the final model and the checkpoints, from the working directory. By default a new one in runs/."""
     archive: str | None = None
-    """Where the trainers also store their versions: a URL, or a folder from the working directory."""
+    """A URL, or a folder from the working directory, where the trainers also store their versions."""
 
     @field_validator("archive")
     @classmethod

@@ -6,14 +6,13 @@ The driver handles only tokens and scores. The weights go from the `Sender` in e
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
 import ray
 
-from weightsync.job import check, cluster
+from weightsync.job import check
 from weightsync.job.config import RunnableConfig
 from weightsync.job.orders import Orders
 from weightsync.job.policy import Policy
@@ -55,12 +54,17 @@ class Job:
     ) -> None:
         self._config, self._policy, self._output, self._on_restart = config, policy, output, on_restart
         self._random = Random(config.seed)
-        self._step = self._version = self._saved_version = 0
+        self._step = self._version = 0
+        self._saved_version: int | None = None
         self._is_vllm = config.rollout.engine == "vllm"
         rollout_class = rollout_class or (VllmRollout if self._is_vllm else Rollout)
         self._step_of_version: dict[int, int] = {}  # A restart spends versions without taking steps.
         self._orders = Orders(self._draw, self._place, max_staleness=config.max_staleness)
         self.actors = Supervisor(config, policy, output, rollout_class, on_start=self._sync, on_restart=self._write_off)
+
+    def start(self) -> None:
+        """Returns once every actor is up and the replicas hold the first weights. Any other call would do it too."""
+        self.actors.persist(lambda: None)
 
     def train(self) -> Iterator[Step]:
         """Once the trainers have gone back to a checkpoint, the steps after it come again."""
@@ -72,7 +76,7 @@ class Job:
 
     def check(self) -> int:
         """Raises unless every replica serves the trainer's weights, bit for bit. Returns the number of tensors."""
-        return self.actors.persist(self._compare_with_cold if self._is_vllm else self._compare)
+        return self.actors.persist(self._check)
 
     def finish_archive(self) -> None:
         """Returns once the last version is stored. The trainers sync no more."""
@@ -134,42 +138,15 @@ class Job:
         self._on_restart(restart)
 
     def _save(self) -> None:
-        if not self._saved_version or self._saved_version != self._version:
+        if self._saved_version != self._version:
             self.actors.call(self.actors.trainers, "save", self._output, self._policy.tokenizer)
             self._saved_version = self._version
 
-    def _compare_with_cold(self) -> int:
-        """vLLM fuses and repacks its weights, so the reference is a vLLM that has read the trainer's from disk.
-
-        Equal parameters are not enough, since its kernels may use copies that they have packed for themselves.
-        """
-        actors, faults = self.actors, []
-        self._save()
-        actors.call(actors.rollouts, "swap", self._version)
-        observed = actors.call(actors.rollouts, "beside_cold", self._output, check.parameter_digests)
-        for replica, ((cold, cold_answers), (served, answers)) in observed.items():
-            fault = f"{replica} differs from a vLLM started on the trainer's weights in"
-            if names := check.differences(cold, served):
-                faults.append(f"{fault} {len(names)} of {len(cold)} tensors, such as {names[0]}")
-            if answers != cold_answers:
-                faults.append(f"{fault} its log-probabilities")
-        if faults:
-            raise cluster.JobError("\n".join(faults))
-        return len(cold)
-
-    def _compare(self) -> int:
-        actors = self.actors
-        actors.call(actors.rollouts, "swap", self._version)
-        served = actors.call(actors.rollouts, "inspect", check.digests)
-        trained = actors.call(actors.trainers, "inspect", partial(check.digests, like=served["rollout-0"]))["trainer-0"]
-        faults = [
-            f"{replica} differs from the trainer in {len(names)} of {len(trained)} tensors, such as {names[0]}"
-            for replica, digests in served.items()
-            if (names := check.differences(trained, digests))
-        ]
-        if faults:
-            raise cluster.JobError("\n".join(faults))
-        return len(trained)
+    def _check(self) -> int:
+        if self._is_vllm:
+            self._save()
+        self.actors.call(self.actors.rollouts, "swap", self._version)
+        return check.against_vllm(self.actors, self._output) if self._is_vllm else check.against_trainer(self.actors)
 
 
 def _score(

@@ -3,19 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedTokenizerBase,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from weightsync.errors import UsageError
 from weightsync.job.config import JobConfig
 from weightsync.job.tasks import Count, Sums, Task
-from weightsync.models import download, model_config
+from weightsync.models import download, meta_model, model_config
 
 # Hub repositories often hold the same weights in several other formats.
 _HUB_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
@@ -34,7 +27,12 @@ class Policy:
 def prepare(job: JobConfig) -> Policy:
     """Downloads the model if it is on the hub."""
     config = model_config(job.model)
-    _try_building(config)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"model: {config.model_type} is not a causal language model, so it cannot generate replies")
+    try:
+        meta_model(config)
+    except UsageError as error:
+        raise UsageError(f"model: {error}") from None
     checkpoint, folder = _find_checkpoint(job.model) if isinstance(job.model, str) else (None, None)
     tokenizer = None
     if folder and any((folder / name).exists() for name in _TOKENIZER_FILES):
@@ -44,16 +42,6 @@ def prepare(job: JobConfig) -> Policy:
     if tokenizer is None:
         raise UsageError("task: sums needs a tokenizer, and this model has none; set `task: count`")
     return Policy(config, checkpoint, tokenizer, Sums(tokenizer))
-
-
-def _try_building(config: PreTrainedConfig) -> None:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(f"model: {config.model_type} is not a causal language model, so it cannot generate replies")
-    try:
-        with torch.device("meta"):
-            AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
-    except Exception as error:  # Each architecture checks its sizes in its own way.
-        raise UsageError(f"model: transformers cannot build this {config.model_type}: {error}") from None
 
 
 def _find_checkpoint(model: str) -> tuple[str, Path] | tuple[None, None]:

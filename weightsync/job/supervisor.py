@@ -11,9 +11,9 @@ from uuid import uuid4
 import ray
 
 from weightsync.errors import SyncTimeout
-from weightsync.job import cluster, pulse
-from weightsync.job.cluster import ActorLost, JobError
+from weightsync.job import cluster, waiting
 from weightsync.job.config import RunnableConfig
+from weightsync.job.errors import ActorLost, JobError
 from weightsync.job.policy import Policy
 from weightsync.rollout.actor import Rollout
 from weightsync.rollout.vllm.actor import VllmRollout
@@ -54,7 +54,7 @@ class Supervisor:
         self._on_start, self._on_restart = on_start, on_restart
         self._channel = f"policy-{uuid4().hex[:8]}"  # Jobs may share a Ray namespace.
         self._starting: dict[str, ray.ObjectRef[None]] = {}
-        self._pulses = pulse.Pulses(config.silence_s)
+        self._pulses = waiting.Pulses(config.timeout)
         self._restarts = 0
         self._checkpoint_step = 0
 
@@ -79,14 +79,14 @@ class Supervisor:
 
     def gather(self, calls: Mapping[str, "ray.ObjectRef[Any]"]) -> dict[str, Any]:
         try:
-            return cluster.gather(calls, self._config.timeout_s, self._pulses)
+            return waiting.gather(calls, self._config.stage_timeout, self._pulses)
         except ActorLost:
             raise
         except JobError:
             # A lost rank makes the others raise, and their errors may come before the news of it.
             with suppress(SyncTimeout):
-                asked = {name: pulse.ask(rank) for name, rank in self.trainers.items()}
-                cluster.gather(asked, self._config.silence_s + GRACE_S, self._pulses)
+                asked = {name: waiting.ping(rank) for name, rank in self.trainers.items()}
+                waiting.gather(asked, self._config.timeout + GRACE_S, self._pulses)
             raise
 
     def dismiss_undelivered(self, report: SyncReport) -> None:
@@ -96,7 +96,7 @@ class Supervisor:
             reason = f"missed version {report.version} ({why})"
             try:
                 with suppress(SyncTimeout):  # One that no restart would cure raises its own error here.
-                    cluster.gather({name: self.rollouts[name].swap.remote(report.version)}, GRACE_S, self._pulses)
+                    waiting.gather({name: self.rollouts[name].swap.remote(report.version)}, GRACE_S, self._pulses)
             except ActorLost as loss:
                 reason = loss.reason
             self._dismiss(name, reason)
@@ -137,7 +137,7 @@ class Supervisor:
             self._rollout_class, name, self._policy.config, replica=name, dtype=config.rollout.dtype, seed=seed
         )
         self._starting[name] = rollout.start.remote(
-            channel=self._channel, transport=config.transport, silence_s=config.silence_s
+            channel=self._channel, transport=config.transport, silence_s=config.timeout
         )
 
     def _start_trainers(self) -> None:
@@ -156,13 +156,13 @@ class Supervisor:
                 archive=config.archive,
                 learning_rate=config.trainer.learning_rate,
                 seed=config.seed,
-                timeout_s=config.timeout_s,
-                silence_s=config.silence_s,
+                stage_timeout_s=config.stage_timeout,
+                silence_s=config.timeout,
             )
 
     def _spawn(self, cls: type, name: str, *args: object, **kwargs: object) -> Any:
         device = self._config.device
-        remote = ray.remote(concurrency_groups=pulse.CONCURRENCY_GROUPS)  # type: ignore[call-overload]
+        remote = ray.remote(concurrency_groups=waiting.CONCURRENCY_GROUPS)  # type: ignore[call-overload]
         actor = remote(cls).options(
             name=f"{self._channel}/{name}/{self._restarts}",  # Ray frees a dead actor's name only some time later.
             num_cpus=0,  # So that a small machine can hold more actors than it has cores.

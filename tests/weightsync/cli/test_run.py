@@ -90,7 +90,8 @@ def test_a_local_job_listens_on_loopback_tells_of_a_restart_and_ends_with_ctrl_c
     import psutil
 
     job = start_locally(tiny(tmp_path, steps=100_000))
-    _, header, row = (job.stdout.readline() for _ in range(3))
+    _, starting, header, row = (job.stdout.readline() for _ in range(4))
+    assert starting == "Starting 2 trainer ranks and 2 replicas on a local Ray\n"
     assert header.split() == ["step", "reward", "version", "staleness", "sync", "pause", "bytes", "transport"]
     assert row.split()[0] == "1"
 
@@ -146,6 +147,12 @@ def test_prepare_stops_before_ray(capsys):
     with pytest.raises(SystemExit) as stop:
         main(["run", str(TINY), "--prepare"])
     assert (stop.value.code, capsys.readouterr().out) == (0, "Ready to train a random llama.\n")
+
+
+def test_an_unusable_model_is_blamed_on_the_file_and_the_key(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", tiny(tmp_path, model={"model_type": "gpt2", "n_embd": 8, "n_head": 3})])
+    assert "job.yaml: model: " in capsys.readouterr().err
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_training(tmp_path, capsys):

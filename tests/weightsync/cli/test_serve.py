@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -41,11 +42,20 @@ def test_it_hosts_a_channel_on_loopback_until_it_is_stopped(server):
     assert (*server.communicate(timeout=PATIENCE_S), server.returncode) == ("", "", 0)
 
 
+def test_ranks_are_given_the_hosts_name_and_not_a_wildcard(monkeypatch, capsys):
+    monkeypatch.setattr("weightsync.channel.store.serve", lambda host, port: SimpleNamespace(port=port))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(signal, "pause", sys.exit)
+    with pytest.raises(SystemExit):
+        main(["serve", "--host", "0.0.0.0", "--json"])
+    assert json.loads(capsys.readouterr().out) == {"store": f"{socket.gethostname()}:29600"}
+
+
 def test_a_port_in_use_is_a_usage_error(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit) as exited:
         main(["serve", "--port", str(taken.getsockname()[1])])
     assert exited.value.code == 2
-    assert "Address already in use" in capsys.readouterr().err
+    assert ": Address already in use; choose" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments", [["--port", "65536"], ["--host", "a..b"]])

@@ -4,9 +4,9 @@ from statistics import fmean
 import pytest
 
 from weightsync.config import load
-from weightsync.job.cluster import JobError
 from weightsync.job.config import RunnableConfig
 from weightsync.job.driver import Job
+from weightsync.job.errors import JobError
 from weightsync.job.policy import prepare
 from weightsync.rollout.actor import Rollout
 

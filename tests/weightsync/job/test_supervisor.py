@@ -11,9 +11,9 @@ import ray
 from tests.channels import eventually
 from tests.transports import require
 from weightsync.config import load
-from weightsync.job.cluster import JobError
 from weightsync.job.config import RunnableConfig
 from weightsync.job.driver import Job
+from weightsync.job.errors import JobError
 from weightsync.job.policy import prepare
 from weightsync.job.supervisor import Restart
 from weightsync.rollout.actor import Rollout
@@ -127,16 +127,16 @@ def test_the_job_outlives_its_actors(ray_namespace, tmp_path):
     assert steps[-1].transports == []
 
     # So does this one, in which its successor freezes.
-    job.actors.persist(lambda: None)  # Starts whoever is missing.
+    job.start()  # Starts whoever is missing.
     frozen = [doom("rollout-0")]
     signal_after_step(trainers["trainer-0"], frozen[0].pid, signal.SIGSTOP)
     set_timeout(trainers["trainer-0"], 4 * BRIEF_SILENCE_S)
     assert take(1) == [frozen_rollout]
     assert steps[-1].transports == []
-    set_timeout(trainers["trainer-0"], config.silence_s)
+    set_timeout(trainers["trainer-0"], config.timeout)
 
     # A trainer rank dies with the checkpoint of step 6 half written.
-    job.actors.persist(lambda: None)
+    job.start()
     survivor = pid(rollouts["rollout-0"])
     inside(trainers["trainer-1"], lambda _: setattr(os, "fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL)))
     assert take(1) == [Restart("trainer-1", "died", resumed_step=3)]
