@@ -1,11 +1,9 @@
 """KV-cache transfer, for separate prefill and decode. See docs/kv.md."""
 
-from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.cache import KVCache, Reservation
 from weightsync.rollout.kv.decoder import Decoder
-from weightsync.rollout.kv.errors import Busy, Cancelled, OutOfPages, Refused, WrongVersion
-from weightsync.rollout.kv.geometry import heads_of
+from weightsync.rollout.kv.errors import Busy, Cancelled, Refused, WrongVersion
 from weightsync.rollout.kv.job import Chunk, Job
-from weightsync.rollout.kv.pool import PagePool
 from weightsync.rollout.kv.prefiller import Prefiller
 from weightsync.rollout.kv.request import Prefill, Request
 
@@ -16,12 +14,10 @@ __all__ = [
     "Decoder",
     "Job",
     "KVCache",
-    "OutOfPages",
-    "PagePool",
     "Prefill",
     "Prefiller",
     "Refused",
     "Request",
+    "Reservation",
     "WrongVersion",
-    "heads_of",
 ]

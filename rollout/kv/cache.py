@@ -1,64 +1,57 @@
-"""One rank's paged cache."""
+"""One rank's paged cache, as its user sees it."""
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from contextlib import suppress
+from operator import index
+from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
-from pydantic import ValidationError
+from numpy.typing import ArrayLike, NDArray
 
-from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpu_of
-from weightsync.rollout.kv.geometry import Geometry, heads_of
-from weightsync.rollout.kv.pool import Ints, PagePool, as_ints
+from weightsync.engine import DeviceMemory, SharedMemory
+from weightsync.errors import TransportError
+from weightsync.rollout.kv.geometry import heads_of
+from weightsync.rollout.kv.memory import PagedMemory
+from weightsync.rollout.kv.pool import PagePool, as_ints
 
-_ALIGNMENT = 256
 
+class Reservation:
+    """Pages that are the caller's until `release`, or the end of its `with` block. Made by `KVCache.reserve`."""
 
-class Home(NamedTuple):
-    """The parts of some layers that lie in one stretch. They leave in one write."""
+    pages: NDArray[np.int64]
+    """Their numbers."""
 
-    stretch: torch.Tensor
-    layers: Ints
-    parts: Ints
-    starts: Ints
+    def __init__(self, pool: PagePool, count: int) -> None:
+        pages = pool.reserve(count)
+        self.pages, self._pool, self._held = pages.copy(), pool, [pages]
+
+    def release(self) -> None:
+        """Gives the pages back. None is reserved again while a transfer may use it. It may be repeated."""
+        with suppress(IndexError):  # Of several threads, one gets them.
+            self._pool.free(self._held.pop())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 class KVCache:
-    """Each of `layers` is a pair (K, V), or one latent alone. Each is [pages, tokens, heads, dim], with any strides.
+    """One rank's paged keys and values, in the caller's own tensors. Those of `allocate` are faster to write.
 
-    `heads` counts the whole model's KV heads, of which this rank has `heads_of(heads, rank, tp)`.
+    Each of `layers` is a pair (K, V), or one latent alone, and each of those is [pages, tokens, heads, dim] with any
+    strides but the last. Under tensor parallelism, `heads` counts the KV heads of the whole model, and rank `rank` of
+    `world_size` has its even range of them. With more ranks than heads, neighbours have copies of the same one.
     """
 
     def __init__(
-        self, layers: Iterable[Iterable[torch.Tensor]], *, heads: int | None = None, rank: int = 0, tp: int = 1
+        self, layers: Iterable[Iterable[torch.Tensor]], *, heads: int | None = None, rank: int = 0, world_size: int = 1
     ) -> None:
-        self.layers = [tuple(layer) for layer in layers]
-        parts = [part for layer in self.layers for part in layer]
-        first = _check_alike(parts)
-        if heads is None and tp != 1:
-            raise ValueError(f"at TP {tp}, `heads` must give the number of KV heads in the whole model")
-        heads = first.shape[2] if heads is None else heads
-        if first.shape[2] != len(own := heads_of(heads, rank, tp)):
-            raise ValueError(f"rank {rank} of {tp} has {len(own)} of {heads} heads, but its cache has {first.shape[2]}")
-        self.gpu = gpu_of(first)
-        self.stretches = _stretches(parts)
-        """The bytes that hold the cache, by the address of their storage."""
-        self._places = [[(_key(part), self._start(part)) for part in layer] for layer in self.layers]
-        self.memory: SharedMemory | DeviceMemory | Segments = self._segments()
-        starts = dict(zip(self.stretches, self.memory.offsets.tolist(), strict=True))
-        offsets = [[starts[key] + start for key, start in layer] for layer in self._places]
-        size = first.element_size()
-        shape = {"pages": first.shape[0], "page_tokens": first.shape[1], "row_bytes": first.shape[3] * size}
-        where = {"strides": [stride * size for stride in first.stride()[:3]], "offsets": offsets}
-        try:
-            self.geometry = Geometry.model_validate(
-                {"dtype": str(first.dtype), "heads": heads, "rank": rank, "tp": tp, **shape, **where}
-            )
-        except ValidationError as error:
-            raise ValueError(f"these tensors cannot be a cache: {error.errors()[0]['msg']}") from None
-        self.pool = PagePool(first.shape[0])
+        self._layers = tuple(tuple(layer) for layer in layers)
+        self._paged = PagedMemory(self._layers, heads, rank, world_size)
 
     @classmethod
     def allocate(
@@ -72,74 +65,55 @@ class KVCache:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cpu",
         rank: int = 0,
-        tp: int = 1,
+        world_size: int = 1,
     ) -> Self:
-        """A zeroed cache in one stretch, which RDMA NICs and prefillers on this host write directly."""
-        shape = layers, 2, pages, page_tokens, len(heads_of(heads, rank, tp)), dim
+        """A zeroed cache in one stretch of memory, which RDMA NICs and prefillers on this host write directly.
+
+        Each of `layers` has K and V, of `pages` pages with `page_tokens` tokens each. A head has `dim` values of
+        `dtype`. `device` is "cpu" or a GPU. `heads`, `rank` and `world_size` are as for the constructor.
+        """
+        shape = layers, 2, pages, page_tokens, len(heads_of(heads, rank, world_size)), dim
         if min(shape) <= 0:
             raise ValueError(f"a cache's sizes must be positive, but it would have the shape {list(shape)}")
         nbytes = math.prod(shape) * dtype.itemsize
-        on_host, advice = str(device) == "cpu", "give the cache fewer pages"
-        memory = SharedMemory(nbytes, instead=advice) if on_host else DeviceMemory(nbytes, device, instead=advice)
+        try:
+            memory = SharedMemory(nbytes) if str(device) == "cpu" else DeviceMemory(nbytes, device)
+        except TransportError as error:
+            raise TransportError(f"{error}, or give the cache fewer pages") from None
         data = (
             memory.tensor if isinstance(memory, DeviceMemory) else torch.frombuffer(memory.mapping, dtype=torch.uint8)
         )
-        cache = cls(data.view(dtype).view(shape), heads=heads, rank=rank, tp=tp)
-        cache.memory = memory
+        cache = cls(data.view(dtype).view(shape), heads=heads, rank=rank, world_size=world_size)
+        cache._paged.memory = memory
         return cache
 
-    def pages_for(self, tokens: int) -> int:
-        return self.geometry.pages_for(tokens)
+    @property
+    def layers(self) -> tuple[tuple[torch.Tensor, ...], ...]:
+        """Each layer's K and V, or its latent, as [pages, tokens, heads, dim]."""
+        return self._layers
+
+    @property
+    def free_pages(self) -> int:
+        """How many pages can be reserved now."""
+        return self._paged.pool.available
+
+    def reserve(self, tokens: int) -> Reservation:
+        """Takes enough pages for so many tokens, or raises `Busy`. Any thread may call it."""
+        if index(tokens) < 0:
+            raise ValueError(f"cannot reserve pages for {tokens} tokens")
+        return Reservation(self._paged.pool, self._paged.geometry.pages_for(tokens))
 
     def locate(self, pages: ArrayLike, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The index of a sequence's tokens: `cache.layers[0][0][index]` is their first keys, [tokens, heads, dim]."""
-        numbers, slots = np.divmod(np.arange(start, stop), self.geometry.page_tokens)
-        device = self.layers[0][0].device
+        """The index of tokens `start` to `stop` of the sequence that lies in `pages`.
+
+        `cache.layers[0][0][index]` is then their keys in the first layer, as [tokens, heads, dim].
+        """
+        numbers, slots = np.divmod(np.arange(start, stop), self._paged.geometry.page_tokens)
+        device = self._layers[0][0].device
         return torch.from_numpy(as_ints(pages, "pages")[numbers]).to(device), torch.from_numpy(slots).to(device)
 
-    def homes(self, layers: range) -> list[Home]:
-        found: dict[int, list[tuple[int, int, int]]] = {}
-        for layer in layers:
-            for part, (key, start) in enumerate(self._places[layer]):
-                found.setdefault(key, []).append((layer, part, start))
-        return [Home(self.stretches[key], *np.array(rows).T) for key, rows in found.items()]
 
-    def _start(self, part: torch.Tensor) -> int:
-        """Within its stretch."""
-        return part.data_ptr() - self.stretches[_key(part)].data_ptr()
-
-    def _segments(self) -> Segments:
-        nbytes = np.array([stretch.nbytes for stretch in self.stretches.values()], np.int64)
-        pointers = np.array([stretch.data_ptr() for stretch in self.stretches.values()], np.int64)
-        padded = (nbytes // _ALIGNMENT + 1) * _ALIGNMENT  # The gap keeps a write from joining two stretches.
-        return Segments(np.cumsum(padded) - padded, nbytes, pointers, self.stretches, self.gpu)
-
-
-def _check_alike(parts: list[torch.Tensor]) -> torch.Tensor:
-    kinds = {f"{part.dtype} {list(part.shape)} with strides {part.stride()} on {part.device}" for part in parts}
-    if len(kinds) != 1:
-        raise ValueError(f"a cache needs layers, all alike, but these are {' and '.join(sorted(kinds)[:2]) or 'none'}")
-    first = parts[0]
-    if first.ndim != 4:
-        raise ValueError(f"a layer's K and V must each be [pages, tokens, heads, dim], not {list(first.shape)}")
-    if not first.numel() or (first.shape[3] > 1 and first.stride(3) != 1) or not (first.is_cpu or first.is_cuda):
-        raise ValueError(f"a cache must have elements, in contiguous heads, on the CPU or a GPU; not {kinds.pop()}")
-    if len({part.data_ptr() for part in parts}) < len(parts):
-        raise ValueError("two layers share their memory; list each layer that has a cache of its own once")
-    return first
-
-
-def _key(part: torch.Tensor) -> int:
-    return part.untyped_storage().data_ptr()
-
-
-def _stretches(parts: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """Of each storage, only what lies between the cache's first byte and its last."""
-    first, found = parts[0], {}
-    reach = 1 + sum((extent - 1) * stride for extent, stride in zip(first.shape, first.stride(), strict=True))
-    for key in dict.fromkeys(map(_key, parts)):
-        inside = [part for part in parts if _key(part) == key]
-        starts = [int(part.storage_offset()) for part in inside]
-        span = inside[0].detach().as_strided((max(starts) - min(starts) + reach,), (1,), min(starts))
-        found[key] = span.view(torch.uint8)
-    return found
+def paged_memory(cache: KVCache) -> PagedMemory:
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
+    return cache._paged

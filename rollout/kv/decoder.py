@@ -3,6 +3,7 @@
 import os
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,12 +13,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from weightsync.channel.store import StoreLike
-from weightsync.engine import Region, Segments, Transports
+from weightsync.engine import Region, Segments
 from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
 from weightsync.rollout.kv import wire
-from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.cache import KVCache, Reservation
 from weightsync.rollout.kv.endpoint import Endpoint, Line, pid_namespace
-from weightsync.rollout.kv.errors import Busy, Cancelled, OutOfPages, Refused, WrongVersion
+from weightsync.rollout.kv.errors import Busy, Cancelled, Refused, WrongVersion
 from weightsync.rollout.kv.geometry import pairs
 from weightsync.rollout.kv.pool import Ints, as_ints
 from weightsync.rollout.kv.request import Prefill, Request
@@ -59,20 +60,22 @@ class _Flight:
 
 
 class Decoder(Endpoint):
-    """One rank of an engine that decodes. Any thread may call any method.
+    """One rank of an engine that decodes: it has prefillers write prompts' pages into `cache`.
 
-    A prefiller that is silent for `timeout_s` is given up. At most `max_requests` can be unfinished.
+    It finds those of the same `channel` in `store`, which like `transport` is as for a `Receiver`. `vocab_size` is the
+    length of the model's logits. A prefiller that is silent for `timeout` seconds is given up. At most `max_requests`
+    can be unfinished. Any thread may call any method. It is a context manager.
     """
 
     def __init__(
         self,
         cache: KVCache,
+        channel: str = "default",
         *,
         vocab_size: int,
         store: StoreLike = None,
-        channel: str = "default",
-        transport: Transports = "auto",
-        timeout_s: float = 10.0,
+        transport: str | Sequence[str] = "auto",
+        timeout: float = 10.0,
         max_requests: int = 128,
     ) -> None:
         self._groups: dict[str, Cards] = {}
@@ -80,23 +83,22 @@ class Decoder(Endpoint):
         """The mailbox keys to strike from the roster."""
         self._sessions: dict[int, _Session] = {}
         self._flights: dict[int, _Flight] = {}
-        self._unreleased: dict[Request, _Flight] = {}
         self._ranks: dict[int, list[int]] = {}
         self._imm = 0
-        super().__init__(cache, store, channel, vocab_size, transport, timeout_s, max_requests)
+        super().__init__(cache, store, channel, vocab_size, transport, timeout, max_requests)
         # Private memory, so that closing its region is enough to make it safe.
         self._tails = np.zeros((max_requests, wire.tail_bytes(vocab_size)), np.uint8)
         self._free_tails = list(range(max_requests))[::-1]
         self._start()
 
     def prefillers(self) -> dict[str, int]:
-        """The names of those that are listed now, with the weight version that each last announced."""
+        """The names of the prefillers that are listed now, with the weight version that each last announced."""
         with self._locked():
             return {name: cards[0].version for name, cards in self._groups.items()}
 
     @property
     def fenced_pages(self) -> int:
-        """The pages of failed requests that a write may still reach. See docs/kv.md."""
+        """How many pages of failed requests a write may still reach. They are not free, even once released."""
         with self._locked():
             return sum(len(flight.pages) for flight in self._flights.values() if flight.is_answered)
 
@@ -108,35 +110,37 @@ class Decoder(Endpoint):
         any_version: bool = False,
         prefiller: str | None = None,
         id: str | None = None,
-        deadline_s: float = 300.0,
+        timeout: float = 300.0,
     ) -> Request:
-        """Reserves pages for a prompt, and asks a prefiller to fill them within `deadline_s`.
+        """Reserves pages for the prompt `tokens`, or raises `Busy`, and asks a prefiller to fill them.
 
-        It waits only if no prefiller is listed, and then for at most `timeout_s`. By default it takes the least busy
-        of those that announce `version`. With TP, every rank asks the same `prefiller` under the same `id`.
+        The request fails if that serves other weights than `version`, unless `any_version` is set, and if it is
+        unfinished after `timeout` seconds. `prefiller` names the one to ask: by default, the least busy of those that
+        announce `version`. With several ranks, all give the same `prefiller` and `id`, and a new `id` each time.
+        The call waits only while no such prefiller is listed, and for at most the constructor's `timeout`.
         """
         prompt, version = as_ints(tokens, "tokens"), wire.checked_version(version)
-        if not (len(prompt) and 0 <= prompt.min() <= prompt.max() < self.vocab_size):
-            raise ValueError(f"a prompt needs tokens, all from 0 to {self.vocab_size - 1}")
-        if self.cache.geometry.tp > 1 and None in (prefiller, id):
-            raise ValueError("with TP, give all ranks the same `prefiller` and `id`, chosen on one of them")
+        if not (len(prompt) and 0 <= prompt.min() <= prompt.max() < self._vocab_size):
+            raise ValueError(f"a prompt needs tokens, all from 0 to {self._vocab_size - 1}")
+        if self._paged.geometry.tp > 1 and None in (prefiller, id):
+            raise ValueError("with several ranks, give all the same `prefiller` and `id`, chosen on one of them")
         id = secrets.token_hex(16) if id is None else id
-        if len(id) > wire.MAX_ID_LENGTH or not deadline_s > 0:
-            raise ValueError(f"an id has at most {wire.MAX_ID_LENGTH} characters, and deadline_s must be positive")
+        if len(id) > wire.MAX_ID_LENGTH or not timeout > 0:
+            raise ValueError(f"an id has at most {wire.MAX_ID_LENGTH} characters, and timeout must be positive")
         ask = wire.Ask(session=0, imm=0, id=id, version=version, any_version=any_version, tokens=len(prompt), tail=0)
         with self._locked():
             cards = self._choose(prefiller, version)
             if not self._free_tails:
-                raise Busy(f"{self.max_requests} requests are unfinished; wait for one, or raise max_requests")
+                raise Busy(f"{self._max_requests} requests are unfinished; wait for one, or raise max_requests")
             ranks = self._ranks_at(len(cards))
             sessions = [self._session_with(cards[rank]) for rank in ranks]
-            pages = self._reserve(self.cache.pages_for(len(prompt)))
-            self.cache.pool.hold(pages)
-            request = Request(id, cards[0].name, pages.copy(), self._release)
+            reservation = self._reserve(len(prompt))
+            self._paged.pool.hold(pages := reservation.pages.copy())
             ask.imm, ask.tail = self._next_imm(), self._free_tails.pop()
+            request = Request(id, cards[0].name, reservation, partial(self._cancel, ask.imm))
             self._tails[ask.tail, : wire.NOTES_BYTES] = 0
-            flight = _Flight(request, pages, ask.imm, ask.tail, time.monotonic() + deadline_s, ranks, set(sessions))
-            self._flights[ask.imm] = self._unreleased[request] = flight
+            flight = _Flight(request, pages, ask.imm, ask.tail, time.monotonic() + timeout, ranks, set(sessions))
+            self._flights[ask.imm] = flight
             body = np.concatenate([prompt, pages]).astype(wire.BODY).tobytes()
             for session in sessions:
                 session.flights[ask.imm], ask.session = flight, session.line.session
@@ -155,10 +159,10 @@ class Decoder(Endpoint):
 
         if not is_listed():
             self._roster.hurry()
-        if not self._changed.wait_for(is_listed, self.timeout_s):
+        if not self._changed.wait_for(is_listed, self._timeout_s):
             raise SyncTimeout(
                 f"no prefiller{'' if name is None else f' named {name!r}'} has listed all its ranks within "
-                f"{self.timeout_s:g} s; start one with the same store and channel"
+                f"{self._timeout_s:g} s; start one with the same store and channel"
             )
         self._check_open()
         if name is not None:
@@ -177,19 +181,19 @@ class Decoder(Endpoint):
         except TransportError:
             return False
 
-    def _reserve(self, count: int) -> Ints:
+    def _reserve(self, tokens: int) -> Reservation:
         try:
-            return self.cache.pool.reserve(count)
-        except OutOfPages as error:
+            return self._cache.reserve(tokens)
+        except Busy as error:
             frozen = (f"{each} (process {each.card.pid})" for each in self._sessions.values() if not each.is_open)
             if names := ", ".join(frozen):
-                raise OutOfPages(f"{error}; more return when {names} wakes, or is killed") from None
+                raise Busy(f"{error}; more return when {names} wakes, or is killed") from None
             raise
 
     def _ranks_at(self, tp: int) -> list[int]:
         """Those of a prefiller that write to this one."""
         if tp not in self._ranks:
-            ours = self.cache.geometry
+            ours = self._paged.geometry
             self._ranks[tp] = [source for source, target in pairs(ours.heads, tp, ours.tp) if target == ours.rank]
         return self._ranks[tp]
 
@@ -206,7 +210,9 @@ class Decoder(Endpoint):
                 return session
         engine, number = self._engine, secrets.randbits(63)
         with ExitStack() as undo:
-            pages, tails = (undo.enter_context(engine.register(each)) for each in (self.cache.memory, self._tails.data))
+            pages, tails = (
+                undo.enter_context(engine.register(each)) for each in (self._paged.memory, self._tails.data)
+            )
             self._sessions[number] = session = _Session(card, Line(engine, card.mailbox, number), (pages, tails))
             undo.pop_all()
         hello = wire.Hello(
@@ -214,8 +220,8 @@ class Decoder(Endpoint):
             mailbox=engine.mailbox,
             pages=pages.descriptor,
             tails=tails.descriptor,
-            geometry=self.cache.geometry,
-            vocab_size=self.vocab_size,
+            geometry=self._paged.geometry,
+            vocab_size=self._vocab_size,
         )
         session.line.send(hello)
         self._when_done(session.line.link.broken, lambda _: self._check(session))
@@ -239,7 +245,7 @@ class Decoder(Endpoint):
         assert flight.tail is not None
         tail = self._tails[flight.tail]
         notes = tail[: wire.NOTES_BYTES].view(wire.NOTE)[flight.ranks]
-        logits = tail[wire.NOTES_BYTES :].view(np.float32)[: self.vocab_size]
+        logits = tail[wire.NOTES_BYTES :].view(np.float32)[: self._vocab_size]
         versions = range(int(notes["first_version"].min()), int(notes["last_version"].max()) + 1)
         return Prefill(torch.from_numpy(logits.copy()) if notes["has_logits"].any() else None, versions)
 
@@ -251,11 +257,10 @@ class Decoder(Endpoint):
                 if session.is_open:
                     session.line.send(wire.Cancel(session=session.line.session, imm=flight.imm))
 
-    def _release(self, request: Request) -> None:
+    def _cancel(self, imm: int, request: Request) -> None:
         with self._locked():
-            if flight := self._unreleased.pop(request, None):
+            if (flight := self._flights.get(imm)) and flight.request is request:
                 self._fail(flight, Cancelled(f"request {request.id!r} was released before it finished"))
-                self.cache.pool.free(flight.pages)
 
     def _shut_out(self, flight: _Flight, session: _Session) -> None:
         """No write of the request can land from this session any more."""
@@ -265,7 +270,7 @@ class Decoder(Endpoint):
         if not flight.writers:
             del self._flights[flight.imm]
             self._engine.counter.forget(flight.imm)
-            self.cache.pool.free(flight.pages)
+            self._paged.pool.free(flight.pages)
         if not (session.is_open or session.flights) and session.line.session in self._sessions:
             del self._sessions[session.line.session]
             session.line.link.close()
@@ -296,12 +301,14 @@ class Decoder(Endpoint):
         for flight in self._flights.values():
             if not flight.is_answered and time.monotonic() > flight.deadline:
                 request = flight.request
-                self._fail(flight, SyncTimeout(f"prefiller {request.prefiller!r} missed {request.id!r}'s deadline"))
+                self._fail(
+                    flight, SyncTimeout(f"prefiller {request.prefiller!r} did not finish {request.id!r} in time")
+                )
 
     def _check(self, session: _Session) -> None:
         if session.line.session not in self._sessions:
             return
-        if session.is_open and (error := session.line.failure(str(session), self.timeout_s)):
+        if session.is_open and (error := session.line.failure(str(session), self._timeout_s)):
             self._lost.add(session.card.mailbox.key)
             self._groups = {n: cards for n, cards in self._groups.items() if not self._has_lost_one_of(cards)}
             self._roster.hurry()
@@ -314,7 +321,7 @@ class Decoder(Endpoint):
         was_open, session.is_open = session.is_open, False
         for region in session.regions:
             region.close()
-        is_mapped = session.line.link.transport == "shm" and not isinstance(self.cache.memory, Segments)
+        is_mapped = session.line.link.transport == "shm" and not isinstance(self._paged.memory, Segments)
         is_safe = has_let_go or not (is_mapped and session.flights)
         if is_safe:
             del self._sessions[session.line.session]

@@ -1,21 +1,21 @@
 """What both sides have: an engine, the roster, a clock, and one lock for all their state."""
 
 import logging
-import math
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+from weightsync.channel import arguments
 from weightsync.channel.store import StoreLike, open_store
-from weightsync.engine import Descriptor, Engine, Transports
+from weightsync.engine import Descriptor, Engine
 from weightsync.errors import SyncTimeout, TransportError, WeightSyncError
 from weightsync.rollout.kv import wire
-from weightsync.rollout.kv.cache import KVCache
+from weightsync.rollout.kv.cache import KVCache, paged_memory
 from weightsync.rollout.kv.roster import Cards, Roster
 
 logger = logging.getLogger(__name__)
@@ -66,36 +66,36 @@ class Endpoint:
         store: StoreLike,
         channel: str,
         vocab_size: int,
-        transport: Transports,
+        transport: str | Sequence[str],
         timeout_s: float,
         max_requests: int,
     ) -> None:
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"cache must be a KVCache, not {type(cache).__name__}")
-        if not (0 < vocab_size < 1 << 31 and max_requests > 0 and 0 < timeout_s < math.inf):
-            raise ValueError(
-                f"vocab_size, max_requests and timeout_s must be positive, not {vocab_size, max_requests, timeout_s}"
-            )
-        self.cache, self.vocab_size, self.timeout_s, self.max_requests = cache, vocab_size, timeout_s, max_requests
+        self._cache, self._paged, self._timeout_s = cache, paged_memory(cache), arguments.silence_s(timeout_s)
+        self._vocab_size = arguments.integer("vocab_size", vocab_size, 1, (1 << 31) - 1)
+        self._max_requests = arguments.integer("max_requests", max_requests, 1)
         self._changed = threading.Condition(threading.Lock())
         self._later: list[Callable[[], object]] = []
         self._parting: dict[Line, float] = {}
         self._is_closed, self._stop = False, threading.Event()
         self._clock = threading.Thread(target=self._run_clock, name="weightsync-kv", daemon=True)
-        opened = open_store(store, timeout_s)
+        opened = open_store(store, self._timeout_s)
         self._roster = Roster(opened, channel, self._edit_roster, self._on_roster)
-        gpu = cache.gpu.pci_address if cache.gpu else None
-        self._engine = Engine(transport, host=opened.local_host(), gpu=gpu, on_message=self._receive)
+        self._engine = Engine(transport, host=opened.local_host(), device=self._paged.gpu, on_message=self._receive)
+
+    @property
+    def cache(self) -> KVCache:
+        """The one that it was given."""
+        return self._cache
 
     def close(self) -> None:
-        """Ends what is unfinished, and waits at most `timeout_s` for the peers to hear of that."""
-        deadline = time.monotonic() + self.timeout_s
+        """Ends what is unfinished, and waits at most `timeout` for the peers to hear of that."""
+        deadline = time.monotonic() + self._timeout_s
         with self._locked():
             if self._is_closed:
                 return
             self._is_closed = True
             self._hang_up()
-        self._roster.close(self.timeout_s)
+        self._roster.close(self._timeout_s)
         while time.monotonic() < deadline:
             with self._locked():
                 self._close_parted()
@@ -168,7 +168,7 @@ class Endpoint:
     def _part(self, line: Line, bye: wire.Bye) -> None:
         """Closes the line once its last message has left."""
         line.send(bye)
-        self._parting[line] = time.monotonic() + self.timeout_s
+        self._parting[line] = time.monotonic() + self._timeout_s
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -190,7 +190,7 @@ class Endpoint:
             self._handle(message, body)
 
     def _run_clock(self) -> None:
-        while not self._stop.wait(min(self.timeout_s / 8, MAX_TICK_S)):
+        while not self._stop.wait(min(self._timeout_s / 8, MAX_TICK_S)):
             try:
                 with self._locked():
                     self._tick()

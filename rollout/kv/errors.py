@@ -12,11 +12,7 @@ class WrongVersion(Refused):
 
 
 class Busy(Refused):
-    """A queue is full. Ask again later, or ask another prefiller."""
-
-
-class OutOfPages(Busy):
-    """The pool has too few free pages."""
+    """A cache has too few free pages, or `max_requests` are unfinished. Ask again later, or ask another prefiller."""
 
 
 class Cancelled(WeightSyncError):

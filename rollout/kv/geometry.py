@@ -14,7 +14,7 @@ _Bytes = Annotated[int, Field(ge=0, lt=1 << 62)]
 def heads_of(heads: int, rank: int, tp: int) -> range:
     """The KV heads of one rank. With more ranks than heads, neighbours hold copies of the same one."""
     if not (0 <= rank < tp <= MAX_RANKS and heads > 0):
-        raise ValueError(f"rank {rank} of TP {tp} cannot hold some of {heads} heads; TP is at most {MAX_RANKS}")
+        raise ValueError(f"rank {rank} of {tp} cannot hold some of {heads} heads; world_size is at most {MAX_RANKS}")
     first = rank * heads // tp
     return range(first, max((rank + 1) * heads // tp, first + 1))
 

@@ -1,4 +1,4 @@
-"""A transformers model on either side."""
+"""KV-cache transfer for a transformers model, on either side."""
 
 import inspect
 from collections.abc import Callable
@@ -10,12 +10,15 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from weightsync.rollout.kv.cache import KVCache
-from weightsync.rollout.kv.errors import OutOfPages
+from weightsync.rollout.kv.errors import Busy
 from weightsync.rollout.kv.job import Chunk, Job
 from weightsync.rollout.kv.prefiller import Prefiller
 
+__all__ = ["cache_for", "past_of", "prefill"]
+
 
 def cache_for(model: PreTrainedModel, *, pages: int, page_tokens: int = 16) -> KVCache:
+    """A cache for `model`, in its dtype and on its device, of `pages` pages with `page_tokens` tokens each."""
     config = model.config.get_text_config()
     for number, layer in enumerate(DynamicCache(config=config).layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
@@ -34,8 +37,12 @@ def cache_for(model: PreTrainedModel, *, pages: int, page_tokens: int = 16) -> K
     )
 
 
-def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens: int = 2048) -> None:
-    """Computes one job, or stops when it ends. A layer's pages leave as soon as its keys and values are known."""
+def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, *, chunk_tokens: int = 2048) -> None:
+    """Computes and finishes a `job` of `prefiller` with `model`, in passes of up to `chunk_tokens` tokens.
+
+    A layer's pages leave as soon as its keys and values are known. It stops early if the job ends, and refuses one for
+    which the cache has too few free pages.
+    """
     if chunk_tokens <= 0:
         raise ValueError(f"chunk_tokens must be positive, not {chunk_tokens}")
     cache, tokens = prefiller.cache, job.tokens.to(model.device)
@@ -44,15 +51,15 @@ def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens
     past = _WriteThrough(cache, prefiller.layer_done)
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     try:
-        pages = cache.pool.reserve(cache.pages_for(len(tokens)))
-    except OutOfPages as error:
+        reservation = cache.reserve(len(tokens))
+    except Busy as error:
         prefiller.refuse(job, str(error))
         return
     try:
         for start in range(0, len(tokens), chunk_tokens):
             stop = min(start + chunk_tokens, len(tokens))
-            past.index, past.written = cache.locate(pages, start, stop), 0
-            with prefiller.step([Chunk(job, pages, stop)]), torch.no_grad():
+            past.index, past.written = cache.locate(reservation.pages, start, stop), 0
+            with prefiller.step([Chunk(job, reservation.pages, stop)]), torch.no_grad():
                 output = model(tokens[None, start:stop], use_cache=True, logits_to_keep=1, **{keyword: past})
                 past.expect(len(cache.layers))
             if job.error:
@@ -62,11 +69,14 @@ def prefill(model: PreTrainedModel, prefiller: Prefiller, job: Job, chunk_tokens
         prefiller.refuse(job, f"its prefill raised {error!r}")
         raise
     finally:
-        cache.pool.free(pages)
+        reservation.release()
 
 
 def past_of(cache: KVCache, pages: ArrayLike, tokens: int) -> DynamicCache:
-    """A copy of a sequence's first tokens. Give it to `generate` with those and at least one more."""
+    """A copy of the first so many `tokens` of the sequence that lies in `pages` of `cache`, for `generate`.
+
+    Give that those tokens and at least one more. With only those, transformers computes them again, and wrongly.
+    """
     past, index = DynamicCache(), cache.locate(pages, 0, tokens)
     for number, (keys, values) in enumerate(cache.layers):
         past.update(keys[index].transpose(0, 1)[None], values[index].transpose(0, 1)[None], number)

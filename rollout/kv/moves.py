@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from weightsync.engine import COPY, Link, Pages, Share
-from weightsync.rollout.kv.cache import KVCache
 from weightsync.rollout.kv.geometry import Geometry
+from weightsync.rollout.kv.memory import PagedMemory
 from weightsync.rollout.kv.pool import Ints
 
 
@@ -36,8 +36,8 @@ class Move:
     It has exactly the chunk's tokens, and not whole pages: the next chunk may be computing the rest of the last one.
     """
 
-    def __init__(self, cache: KVCache, ours: Side, theirs: Side, heads: range, tokens: range) -> None:
-        self._cache, self._offsets = cache, np.array(theirs.geometry.offsets)
+    def __init__(self, paged: PagedMemory, ours: Side, theirs: Side, heads: range, tokens: range) -> None:
+        self._paged, self._offsets = paged, np.array(theirs.geometry.offsets)
         self._runs: list[tuple[int, Ints, Ints]] = []
         """Equal pieces that are contiguous on both sides: their size, and their offsets on each."""
         boxes = [np.zeros(0, COPY)]
@@ -46,15 +46,15 @@ class Move:
         for length in set(lengths.tolist()):
             chosen, axes = lengths == length, _axes(length, len(heads), ours.geometry, theirs.geometry)
             # A paged write is the CPU's fastest, but from a GPU it would wait for the layers that follow.
-            if len(axes) == 1 and not cache.gpu and chosen.sum() > 1:
+            if len(axes) == 1 and not paged.gpu and chosen.sum() > 1:
                 self._runs.append((axes[0].extent, src[chosen], dst[chosen]))
             else:
                 boxes.append(_boxes(src[chosen], dst[chosen], axes))
         self._boxes = np.concatenate(boxes) if len(boxes) > 1 else boxes[0]
 
     def writes(self, link: Link, layers: range) -> Iterator[Write]:
-        for home in self._cache.homes(layers):
-            stretch, starts, offsets = home.stretch, home.starts, self._offsets[home.layers, home.parts]
+        for group in self._paged.groups(layers):
+            stretch, starts, offsets = group.stretch, group.starts, self._offsets[group.layers, group.parts]
             for nbytes, src, dst in self._runs:
                 pages, places = np.add.outer(starts, src).ravel(), np.add.outer(offsets, dst).ravel()
                 yield partial(link.write_pages, stretch.numpy().data, nbytes, Pages(pages, 1), Pages(places, 1))
@@ -62,7 +62,7 @@ class Move:
                 copies = np.tile(self._boxes, len(starts))
                 copies["src"] += np.repeat(starts + stretch.data_ptr(), count)
                 copies["dst"] += np.repeat(offsets, count)
-                yield link.prepare(copies, owner=stretch, device=self._cache.gpu, ordered=False).submit
+                yield link.prepare(copies, owner=stretch, device=self._paged.gpu, ordered=False).submit
 
 
 class _Axis(NamedTuple):

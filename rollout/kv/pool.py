@@ -1,13 +1,12 @@
 """The page pool."""
 
 import threading
-from operator import index
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from weightsync.rollout.kv.errors import OutOfPages
+from weightsync.rollout.kv.errors import Busy
 
 Ints: TypeAlias = NDArray[np.int64]
 
@@ -42,18 +41,16 @@ class PagePool:
 
     def reserve(self, count: int) -> Ints:
         """Pages with one user each: the caller."""
-        if index(count) < 0:
-            raise ValueError(f"cannot reserve {count} pages")
         with self._lock:
             if count > self.available:
-                raise OutOfPages(f"{count} pages are needed, and {self.available} of {self.total} are free")
+                raise Busy(f"{count} pages are needed, and {self.available} of {self.total} are free")
             self.available -= count
             pages = self._stack[self.available : self.available + count][::-1].copy()
             self._users[pages] = 1
         return pages
 
     def hold(self, pages: ArrayLike) -> None:
-        """Adds a user to pages that have one, such as those of a shared prefix."""
+        """Adds a user to pages that have one."""
         self._count(pages, 1)
 
     def free(self, pages: ArrayLike) -> None:
@@ -65,7 +62,7 @@ class PagePool:
         with self._lock:
             users = self._users[pages]
             if not users.all():
-                raise ValueError(f"page {pages[users == 0][0]} is not reserved; was it freed twice?")
+                raise ValueError(f"page {pages[users == 0][0]} is not reserved; take pages from `KVCache.reserve`")
             self._users[pages] = users = users + change
             unused = pages[users == 0]
             self._stack[self.available : self.available + len(unused)] = unused[::-1]

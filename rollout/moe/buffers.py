@@ -16,7 +16,6 @@ from weightsync.rollout.moe.settings import Settings
 
 Indices = NDArray[np.int64]
 _ALIGN_BYTES = 4096
-_INSTEAD = "lower max_tokens"
 
 
 def allocate(settings: Settings, device: torch.device | str | int) -> "Buffers":
@@ -25,6 +24,8 @@ def allocate(settings: Settings, device: torch.device | str | int) -> "Buffers":
             if isinstance(device, torch.device | str) and torch.device(device).type == "cpu":
                 return HostBuffers(settings)
             return DeviceBuffers(settings, device)
+    except TransportError as error:
+        raise TransportError(f"{error}, or lower max_tokens") from None
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise TransportError(f"the exchange's buffers do not fit ({error}); lower max_tokens or max_rows") from None
 
@@ -40,8 +41,6 @@ class Buffers(ABC):
     """Peers write `memory`. It has an inbox for each of the settings' planes, and then the outputs that return."""
 
     memory: SharedMemory | DeviceMemory
-    gpu: str | None = None
-    """Its PCI address."""
 
     def __init__(self, settings: Settings, landing: Tensor) -> None:
         self.device = landing.device
@@ -100,7 +99,7 @@ def _rows(tensor: Tensor) -> tuple[int, int]:
 
 class HostBuffers(Buffers):
     def __init__(self, settings: Settings) -> None:
-        self.memory = SharedMemory(_offsets(settings)[-1], instead=_INSTEAD)
+        self.memory = SharedMemory(_offsets(settings)[-1])
         super().__init__(settings, torch.from_numpy(np.frombuffer(memoryview(self.memory.mapping), np.uint8)))
         self._weights = self.weights.numpy()
 
@@ -122,8 +121,7 @@ class DeviceBuffers(Buffers):
     memory: DeviceMemory
 
     def __init__(self, settings: Settings, device: torch.device | str | int) -> None:
-        self.memory = DeviceMemory(_offsets(settings)[-1], device, instead=_INSTEAD)
-        self.gpu = self.memory.device.pci_address
+        self.memory = DeviceMemory(_offsets(settings)[-1], device)
         super().__init__(settings, self.memory.tensor)
         self._own_at = (settings.world_size - 1) * settings.max_tokens
         self._indices = self.empty(1, max(settings.max_rows, 2 * self.weights.numel()), torch.int64)[0]

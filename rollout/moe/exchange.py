@@ -25,6 +25,7 @@ again. Any other failure ends the exchange, since the ranks may be out of step.
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -32,8 +33,9 @@ import torch
 from torch import Tensor
 
 from weightsync._native.moe import BadNote, Routes
+from weightsync.channel import arguments
 from weightsync.channel.store import StoreLike, open_store
-from weightsync.engine import Pages, SharedMemory, Transports
+from weightsync.engine import Pages, SharedMemory
 from weightsync.errors import TransportError, WeightSyncError
 from weightsync.rollout.moe.buffers import Indices, allocate, row_bytes
 from weightsync.rollout.moe.meeting import Card, Meeting
@@ -45,8 +47,12 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Dispatched(NamedTuple):
-    """What this rank's experts must compute. The next `dispatch_recv` overwrites `tokens` and `scales`."""
+@dataclass(frozen=True, eq=False, slots=True)
+class Dispatched:
+    """What this rank's experts must compute. The next round overwrites `tokens` and `scales`.
+
+    Made by `ExpertExchange.dispatch` and `dispatch_recv`.
+    """
 
     tokens: Tensor
     """A row for each token and local expert that it chose: by expert, then by rank, then in the tokens' order."""
@@ -57,14 +63,20 @@ class Dispatched(NamedTuple):
 
 
 class ExpertExchange:
-    """Sends tokens to the ranks that hold their experts, and sums what comes back. docs/moe.md has the arguments.
+    """Sends tokens to the ranks that hold their experts, and sums what comes back. It is a context manager.
 
-    The constructor waits for all ranks. Use it from one thread at a time.
+    The constructor waits for the other ranks of `world_size`, which meet under `channel` in `store`. That and
+    `transport` are as for a `Receiver`. `timeout` bounds each call, in seconds. Use it from one thread at a time.
+
+    Each rank holds an equal range of `num_experts`. In a round it dispatches up to `max_tokens`, each to `top_k`
+    experts. A token is `hidden_size` values of `dtype`, which is bfloat16 or float8_e4m3fn, on `device`. The first
+    `private_tokens` go to each peer before its counts are known. `max_rows` is the most that one rank's experts may
+    get in a round: by default, all that any routing can bring.
     """
 
     def __init__(
         self,
-        name: str = "default",
+        channel: str = "default",
         *,
         rank: int,
         world_size: int,
@@ -77,16 +89,12 @@ class ExpertExchange:
         private_tokens: int = 128,
         max_rows: int | None = None,
         store: StoreLike = None,
-        transport: Transports = "auto",
+        transport: str | Sequence[str] = "auto",
         timeout: float = 60.0,
     ) -> None:
         settings = Settings(world_size, num_experts, top_k, hidden_size, max_tokens, private_tokens, max_rows, dtype)
-        if type(rank) is not int or not 0 <= rank < world_size:
-            raise ValueError(f"rank must be 0 to {world_size - 1}, not {rank!r}")
-        if not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        self.rank, self._settings = rank, settings
-        self.local_experts = range(rank * num_experts // world_size, (rank + 1) * num_experts // world_size)
+        rank, timeout = arguments.integer("rank", rank, 0, world_size - 1), arguments.silence_s(timeout)
+        self._rank, self._settings = rank, settings
         self._buffers = allocate(settings, device)
         self._routes = Routes(rank, world_size, num_experts, top_k, max_tokens, settings.private_tokens)
         self._chosen = np.zeros((max_tokens, top_k), np.int64)
@@ -101,10 +109,10 @@ class ExpertExchange:
         with ExitStack() as stack:
             self._forwarder = ThreadPoolExecutor(1, "weightsync-moe", self._buffers.enter_thread)
             stack.callback(self._forwarder.shutdown, wait=False)
-            self._peers = Peers(rank, transport, opened.local_host(), self._buffers.gpu, timeout)
+            self._peers = Peers(rank, transport, opened.local_host(), self._buffers.memory, timeout)
             stack.callback(self._peers.close)
             self._telling_peers = _TellingPeers(self._peers)
-            engine, meeting = self._peers.engine, Meeting(opened, name, rank)
+            engine, meeting = self._peers.engine, Meeting(opened, channel, rank)
             engine.pin(self._routes.notes.data)
             for_notes, for_rows = (engine.register(memory).descriptor for memory in (notes, self._buffers.memory))
             card = Card(world_size=world_size, settings=settings.as_text(), notes=for_notes, rows=for_rows)
@@ -113,12 +121,18 @@ class ExpertExchange:
             self._stack = stack.pop_all()
 
     @property
+    def local_experts(self) -> range:
+        """The experts that this rank holds."""
+        count = self._settings.num_experts // self._settings.world_size
+        return range(self._rank * count, (self._rank + 1) * count)
+
+    @property
     def transports(self) -> dict[int, str]:
-        """What reaches each peer."""
+        """The transport that reaches each other rank."""
         return {peer: link.transport for peer, link in self._peers.rows.items()}
 
     def dispatch(self, tokens: Tensor, experts: Tensor, scales: Tensor | None = None) -> Dispatched:
-        """Both halves."""
+        """`dispatch_send`, and then `dispatch_recv`."""
         self._plan(tokens, experts, scales)
         with self._telling_peers:
             self._halves += 1
@@ -126,14 +140,18 @@ class ExpertExchange:
         return self.dispatch_recv()
 
     def combine(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        """Both halves."""
+        """`combine_send`, and then `combine_recv`."""
         self._require("combine_send")
         self._check_weights(weights)
         self.combine_send(outputs)
         return self.combine_recv(weights)
 
     def dispatch_send(self, tokens: Tensor, experts: Tensor, scales: Tensor | None = None) -> None:
-        """Waits for no peer. Leave `tokens` and `scales` unchanged until `dispatch_recv` has returned."""
+        """Starts to send `tokens`, [count, hidden_size], to their `experts`, [count, top_k]. It waits for no peer.
+
+        FP8 tokens need `scales`: a float32 for each 128 values of a token. Leave `tokens` and `scales` unchanged until
+        `dispatch_recv` has returned. Every rank takes part in every round, if need be with no tokens.
+        """
         self._plan(tokens, experts, scales)
         with self._telling_peers:
             self._halves += 1
@@ -142,6 +160,7 @@ class ExpertExchange:
                 self._forwarding = self._forwarder.submit(self._forward, self._buffers.mark())
 
     def dispatch_recv(self) -> Dispatched:
+        """Waits for all ranks' tokens, and groups them by local expert."""
         self._require("dispatch_recv")
         with self._telling_peers:
             self._halves += 1
@@ -156,17 +175,20 @@ class ExpertExchange:
             writes = {peer: (min(landing[peer], private) > 0) + (landing[peer] > private) for peer in peers.ranks}
             peers.receive(Signal.TOKENS, {peer: count * len(self._own) for peer, count in writes.items()}, deadline)
             peers.finish_writes(deadline)
-            rows = routes.num_rows[self.rank]
+            rows = routes.num_rows[self._rank]
             self._buffers.spread(self._own, routes.sources[:rows], routes.places[:rows])
             self._own = ()
             tokens, *scales = (plane[:rows] for plane in self._buffers.grouped)
             return Dispatched(tokens, torch.from_numpy(routes.counts.copy()), scales[0] if scales else None)
 
     def combine_send(self, outputs: Tensor) -> None:
-        """Takes a bf16 row for each dispatched one, and waits for no peer. Leave it unchanged until `combine_recv`."""
+        """Starts to return `outputs`, a bfloat16 row for each dispatched one. It waits for no peer.
+
+        Leave them unchanged until `combine_recv` has returned.
+        """
         self._require("combine_send")
         routes, buffers = self._routes, self._buffers
-        self._check("outputs", outputs, (routes.num_rows[self.rank], self._settings.hidden_size), [torch.bfloat16])
+        self._check("outputs", outputs, (routes.num_rows[self._rank], self._settings.hidden_size), [torch.bfloat16])
         self._own = [outputs := _as_source(outputs, [buffers.sums])]
         with self._telling_peers:
             self._halves += 1
@@ -176,7 +198,10 @@ class ExpertExchange:
                 self._write(peer, Signal.OUTPUTS, outputs, rows, buffers.returned_offset, routes.return_at[peer])
 
     def combine_recv(self, weights: Tensor) -> Tensor:
-        """Each token's outputs, summed by the router's weights. The next `combine_recv` overwrites the result."""
+        """Waits for each token's outputs, and sums them by the router's `weights`, [count, top_k].
+
+        The result is [count, hidden_size] in bfloat16. The next `combine_recv` overwrites it.
+        """
         self._require("combine_recv")
         self._check_weights(weights)
         with self._telling_peers:
@@ -190,7 +215,7 @@ class ExpertExchange:
             return self._buffers.sums[: self._tokens]
 
     def close(self) -> None:
-        """Peers can finish the rounds that this rank has finished. The tensors that were returned stay valid."""
+        """Leaves the exchange. Peers can finish the rounds that this rank has finished, and its results stay valid."""
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -232,13 +257,13 @@ class ExpertExchange:
     def _send_first(self) -> None:
         settings, routes = self._settings, self._routes
         self._buffers.finish_reading()
-        imm = Signal.COUNTS.of(self.rank)
+        imm = Signal.COUNTS.of(self._rank)
         for peer in self._peers.ranks:
             note = routes.notes[peer, : routes.header_words + routes.num_sent[peer] * settings.top_k].data
-            self._peers.track(peer, self._peers.notes[peer].write(note, self.rank * self._notes.strides[0], imm=imm))
+            self._peers.track(peer, self._peers.notes[peer].write(note, self._rank * self._notes.strides[0], imm=imm))
         for peer in self._peers.ranks:
             first = routes.sent[peer, : min(routes.num_sent[peer], settings.private_tokens)]
-            self._write_tokens(peer, first, routes.private_at(self.rank, peer))
+            self._write_tokens(peer, first, routes.private_at(self._rank, peer))
 
     def _forward(self, wait_for_tokens: Callable[[], None]) -> None:
         """On the forwarder's thread, so that the rest leaves while the caller computes."""
@@ -266,7 +291,7 @@ class ExpertExchange:
 
     def _write(self, peer: int, signal: Signal, source: Tensor, rows: Indices, offset: int, first: int) -> None:
         """The engine gathers these rows into one run at the peer, from row `first` of the area at `offset` on."""
-        link, imm, size = self._peers.rows[peer], signal.of(self.rank), row_bytes(source)
+        link, imm, size = self._peers.rows[peer], signal.of(self._rank), row_bytes(source)
         if len(rows):
             places = Pages(self._ascending[first : first + len(rows)], size, offset)
             self._peers.track(peer, link.write_pages(source, size, Pages(rows, size), places, imm=imm))

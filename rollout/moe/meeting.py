@@ -3,12 +3,14 @@
 import secrets
 import time
 from contextlib import suppress
+from urllib.parse import quote
 
 from pydantic import BaseModel, ValidationError
 
 from weightsync.channel.store import Store, StoreDown
 from weightsync.engine import Descriptor
 from weightsync.errors import PlanError, SyncTimeout
+from weightsync.protocol.node import name_ranks
 
 
 class Card(BaseModel):
@@ -21,13 +23,9 @@ class Card(BaseModel):
     """The nonces of the cards that its rank has read. A card that has ours is of this run."""
 
 
-def named(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
-
-
 class Meeting:
-    def __init__(self, store: Store, name: str, rank: int) -> None:
-        self._store, self._name, self._rank = store, name, rank
+    def __init__(self, store: Store, channel: str, rank: int) -> None:
+        self._store, self._channel, self._rank = store, channel, rank
 
     def gather(self, ours: Card, timeout_s: float) -> dict[int, Card]:
         """The other ranks' cards. If the settings differ, every rank raises, once all have had the chance to see it."""
@@ -50,8 +48,8 @@ class Meeting:
             raise PlanError(faults)
         if absent or outage:
             hints = "".join(f"; perhaps in an earlier run, {each}" for each in self._differences(ours, cards)[:3])
-            who = named(absent or [self._rank])
-            raise SyncTimeout(f"{who} did not join the exchange {self._name!r} within {timeout_s:g} s{outage}{hints}")
+            who = name_ranks(absent or [self._rank])
+            raise SyncTimeout(f"{who} did not join exchange {self._channel!r} within {timeout_s:g} s{outage}{hints}")
         return met
 
     def leave(self) -> None:
@@ -78,4 +76,4 @@ class Meeting:
         ]
 
     def _key(self, rank: int) -> str:
-        return f"weightsync/moe/{self._name}/{rank}"
+        return f"weightsync/{quote(self._channel, safe='')}/moe/{rank}"

@@ -2,15 +2,16 @@
 
 import struct
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
 
-from weightsync.engine import Engine, Link, Transports
+from weightsync.engine import DeviceMemory, Engine, Link, SharedMemory
 from weightsync.errors import SyncTimeout, TransportError
-from weightsync.rollout.moe.meeting import Card, named
+from weightsync.protocol.node import name_ranks
+from weightsync.rollout.moe.meeting import Card
 
 _SLICE_S = 0.05  # How often a wait looks for bad news.
 _PARTING_S = 2.0  # How long `close` waits for a peer that does not answer.
@@ -31,7 +32,14 @@ class Signal(IntEnum):
 
 
 class Peers:
-    def __init__(self, rank: int, transport: Transports, host: str, gpu: str | None, timeout_s: float) -> None:
+    def __init__(
+        self,
+        rank: int,
+        transport: str | Sequence[str],
+        host: str,
+        memory: SharedMemory | DeviceMemory,
+        timeout_s: float,
+    ) -> None:
         self.ranks: list[int] = []
         """From the next one on, so that not all write to the same rank first."""
         self.notes: dict[int, Link] = {}
@@ -43,7 +51,8 @@ class Peers:
         self._left: dict[int, str] = {}
         self._answered: set[int] = set()
         self._farewells: list[Future[None]] = []
-        self.engine = Engine(transport, host=host, gpu=gpu, on_message=self._on_message)
+        gpu = memory.device if isinstance(memory, DeviceMemory) else None
+        self.engine = Engine(transport, host=host, device=gpu, on_message=self._on_message)
 
     def connect(self, cards: Mapping[int, Card]) -> None:
         """Returns when every peer has reached this rank."""
@@ -142,11 +151,11 @@ class Peers:
 
     def _blame(self, late: list[int], lack: str, has_asked: bool) -> str:
         """A rank may be late only because it waits for a third, so all were asked whether they live."""
-        fact = f"{named(late)} {lack} within {self._timeout_s:g} s"
+        fact = f"{name_ranks(late)} {lack} within {self._timeout_s:g} s"
         if not has_asked:
             return fact
         if silent := sorted(set(self.ranks) - self._answered - set(self._left)):
-            return f"{fact}; dead, frozen or cut off: {named(silent)}"
+            return f"{fact}; dead, frozen or cut off: {name_ranks(silent)}"
         return f"{fact}, though all are alive; every rank must take part in every round, if need be with no tokens"
 
     def _message(self, kind: int, text: str = "") -> bytes:

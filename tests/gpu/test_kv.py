@@ -9,6 +9,7 @@ from tests import kv
 from tests.faults.players import PATIENCE_S, eventually
 from tests.transports import on_each
 from weightsync.rollout.kv import Cancelled, Chunk
+from weightsync.rollout.kv.cache import paged_memory
 
 transport = on_each("shm", "tcp", "efa-shuffled-rails")
 
@@ -21,9 +22,14 @@ def site(gpu, transport):
         yield site
 
 
+def host_twin(cache):
+    geometry = paged_memory(cache).geometry
+    return kv.make_cache("pth", pages=4, rank=geometry.rank, world_size=geometry.tp)
+
+
 def computed(gpu, cache, job, pages):
     """What each part of each layer is to become, on the GPU."""
-    model = kv.make_cache("pth", pages=4, rank=cache.geometry.rank, tp=cache.geometry.tp)
+    model = host_twin(cache)
     for layer in range(kv.LAYERS):
         kv.compute(model, job, pages, layer)
     return [[gpu.put(part) for part in layer] for layer in model.layers]
@@ -37,7 +43,7 @@ def enqueue(gpu, prefiller, results, layer):
 
 def on_host(gpu, cache):
     """A copy that does not wait for the current stream."""
-    copy = kv.make_cache("pth", pages=4, rank=cache.geometry.rank, tp=cache.geometry.tp)
+    copy = host_twin(cache)
     for ours, theirs in zip(copy.layers, cache.layers, strict=True):
         for part, source in zip(ours, theirs, strict=True):
             part.copy_(gpu.peek(source))
@@ -48,9 +54,10 @@ def on_host(gpu, cache):
 def test_a_layer_leaves_when_the_stream_has_computed_it(gpu, site, ours, theirs, tp):
     prefiller = site.prefiller(kv.make_cache(ours, pages=4, gpu=gpu), name="p")
     where = {"memory": "shared"} if theirs == "host" else {"memory": theirs, "gpu": gpu}
-    decoders = [site.decoder(kv.make_cache(**where, pages=4, rank=rank, tp=tp)) for rank in range(tp)]
+    decoders = [site.decoder(kv.make_cache(**where, pages=4, rank=rank, world_size=tp)) for rank in range(tp)]
     requests = {decoder: decoder.ask(TOKENS, version=1, prefiller="p", id="r") for decoder in decoders}
-    pages = kv.reserve(prefiller, job := kv.take(prefiller))[::-1]
+    reservation = kv.reserve(prefiller, job := kv.take(prefiller))
+    pages = reservation.pages[::-1]
     results, logits = computed(gpu, prefiller.cache, job, pages), gpu.put(kv.logits_of(TOKENS))
 
     def has_landed(layer):
@@ -67,10 +74,10 @@ def test_a_layer_leaves_when_the_stream_has_computed_it(gpu, site, ours, theirs,
             eventually(lambda: has_landed(1), "the second layer, while the stream is busy with the third")
             assert not has_landed(2)
     prefiller.finish(job, logits)
-    prefiller.cache.pool.free(pages)
+    reservation.release()
     gpu.finish()
     for request in requests.values():
-        assert torch.equal(request.wait(PATIENCE_S).logits, kv.logits_of(TOKENS))
+        assert torch.equal(request.wait(timeout=PATIENCE_S).logits, kv.logits_of(TOKENS))
     assert all(map(has_landed, range(kv.LAYERS)))
     written = sum(kv.written_elements(on_host(gpu, decoder.cache)) for decoder in decoders)
     assert written == len(TOKENS) * kv.LAYERS * 2 * kv.HEADS * kv.DIM
@@ -80,16 +87,17 @@ def test_a_layer_leaves_when_the_stream_has_computed_it(gpu, site, ours, theirs,
 def test_layers_that_the_stream_computes_after_a_cancellation_stay_here(gpu, site):
     prefiller, decoder = (make(kv.make_cache(pages=4, gpu=gpu)) for make in (site.prefiller, site.decoder))
     request, job = decoder.ask(TOKENS, version=1), kv.take(prefiller)
-    results = computed(gpu, prefiller.cache, job, pages := kv.reserve(prefiller, job))
+    reservation = kv.reserve(prefiller, job)
+    results = computed(gpu, prefiller.cache, job, pages := reservation.pages)
     with gpu.held():
         with prefiller.step([Chunk(job, pages)]):
             for layer in range(kv.LAYERS):
                 enqueue(gpu, prefiller, results, layer)
-        prefiller.cache.pool.free(pages)
+        reservation.release()
         request.release()
         kv.assert_all_free(decoder)
         time.sleep(0.02)
-        assert prefiller.cache.pool.available == 2  # The stream has yet to write the others.
+        assert prefiller.cache.free_pages == 2  # The stream has yet to write the others.
     gpu.finish()
     kv.assert_all_free(prefiller)
     assert isinstance(job.error, Cancelled)

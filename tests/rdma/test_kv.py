@@ -45,10 +45,10 @@ def test_a_lost_prefiller_leaks_no_page_and_writes_none_that_is_free(child, site
     getattr(peer, fault)()
     if fault == "freeze":
         peer.pipe.send("send_the_rest")
-        decoder.timeout_s = 1.0  # Only now, since a guest that is alive can take longer.
+        decoder._timeout_s = 1.0  # Only now, since a guest that is alive can take longer.
     assert isinstance(request.future.exception(PATIENCE_S), SyncTimeout if fault == "freeze" else TransportError)
     request.release()
-    assert decoder.cache.pool.available == decoder.cache.pool.total
+    assert kv.is_all_free(decoder)
     if fault == "freeze":
         kv.clear(decoder.cache)
         peer.thaw()

@@ -10,7 +10,7 @@ from tests import kv
 from tests.faults.players import PATIENCE_S, Player, eventually
 from tests.transports import on_each
 from weightsync import SyncTimeout, TransportError
-from weightsync.rollout.kv import Cancelled, Chunk, OutOfPages
+from weightsync.rollout.kv import Busy, Cancelled, Chunk
 
 transport = on_each("shm", "tcp", "efa-shuffled-rails")
 
@@ -29,16 +29,16 @@ class RemotePrefiller:
 
     def send_one_layer(self):
         job = kv.take(self.prefiller)
-        self.pages = kv.reserve(self.prefiller, job)
-        self.step = self.prefiller.step([Chunk(job, self.pages)])
+        self.reservation = kv.reserve(self.prefiller, job)
+        self.step = self.prefiller.step([Chunk(job, self.reservation.pages)])
         self.step.__enter__()
         for layer in range(kv.LAYERS):
-            kv.compute(self.prefiller.cache, job, self.pages, layer)
+            kv.compute(self.prefiller.cache, job, self.reservation.pages, layer)
         self.prefiller.layer_done(0)
 
     def send_the_rest(self):
         self.step.__exit__(None, None, None)
-        self.prefiller.cache.pool.free(self.pages)
+        self.reservation.release()
         kv.assert_all_free(self.prefiller)
 
     def fork(self):
@@ -79,7 +79,7 @@ def remote(transport, site):
 
 def interrupted(site, player, memory="shared"):
     """A decoder with one request halfway, and one that waits."""
-    decoder = site.decoder(kv.make_cache(memory, **SHAPE), timeout_s=TIMEOUT_S)
+    decoder = site.decoder(kv.make_cache(memory, **SHAPE), timeout=TIMEOUT_S)
     requests = [decoder.ask(TOKENS, version=1), decoder.ask(kv.prompt(5), version=1)]
     player.call("send_one_layer")
     eventually(lambda: kv.has_layer(decoder.cache, requests[0].pages, TOKENS, 0), "the first layer")
@@ -103,8 +103,9 @@ def test_a_killed_prefiller_fails_its_requests_and_another_takes_over(site, remo
 
 
 def test_one_killed_rank_ends_the_request_on_the_others(site, remote):
-    player, other = remote(RemotePrefiller, tp=2), site.prefiller(kv.make_cache(**SHAPE, rank=1, tp=2), name="remote")
-    decoder = site.decoder(kv.make_cache(**SHAPE), timeout_s=TIMEOUT_S)
+    player = remote(RemotePrefiller, world_size=2)
+    other = site.prefiller(kv.make_cache(**SHAPE, rank=1, world_size=2), name="remote")
+    decoder = site.decoder(kv.make_cache(**SHAPE), timeout=TIMEOUT_S)
     request, job = decoder.ask(TOKENS, version=1), kv.take(other)
     player.call("send_one_layer")
     player.crash()
@@ -140,9 +141,9 @@ def test_a_frozen_prefiller_never_writes_a_page_that_is_free(site, remote, trans
     rest = player.start("send_the_rest")
     assert_fail(requests, SyncTimeout)
     is_mapped = (transport, memory) == ("shm", "shared")
-    assert decoder.fenced_pages == 16 - decoder.cache.pool.available == (14 if is_mapped else 0)
+    assert decoder.fenced_pages == 16 - decoder.cache.free_pages == (14 if is_mapped else 0)
     if is_mapped:
-        with site.prefiller(), pytest.raises(OutOfPages, match=rf"'remote' \(process {player.pid}\) wakes"):
+        with site.prefiller(), pytest.raises(Busy, match=rf"'remote' \(process {player.pid}\) wakes"):
             decoder.ask(TOKENS, version=1)
         getattr(player, end)()
         kv.assert_all_free(decoder)
@@ -159,7 +160,7 @@ def test_a_frozen_prefiller_never_writes_a_page_that_is_free(site, remote, trans
 
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 def test_a_lost_decoder_costs_the_prefiller_no_page_and_holds_nobody_up(site, remote, fault):
-    prefiller = site.prefiller(kv.make_cache(**SHAPE | {"pages": 32}), timeout_s=TIMEOUT_S)
+    prefiller = site.prefiller(kv.make_cache(**SHAPE | {"pages": 32}), timeout=TIMEOUT_S)
     (player := remote(RemoteDecoder)).call("ask", 2)
     jobs = [kv.take(prefiller), kv.take(prefiller)]
     getattr(player, fault)()

@@ -10,4 +10,4 @@ def test_the_manuals_example_runs():
     exec(example, names)
     assert names["first_token"] == 999
     assert names["last_keys"].shape == (100, 8, 128) and (names["last_keys"] == 3).all()
-    assert [names[side].cache.pool.available for side in ("prefiller", "decoder")] == [64, 64]
+    assert [names[side].cache.free_pages for side in ("prefiller", "decoder")] == [64, 64]

@@ -46,7 +46,7 @@ def generate(model, tokens, count, past=None):
 
 def prefill_side(folder, path, requests):
     model, store = load(folder), dist.FileStore(path)
-    options = {"version": 1, "vocab_size": model.config.vocab_size, "timeout_s": PATIENCE_S}
+    options = {"version": 1, "vocab_size": model.config.vocab_size, "timeout": PATIENCE_S}
     with Prefiller(hf.cache_for(model, pages=8), store=store, **options) as prefiller:
         for _ in range(requests):
             hf.prefill(model, prefiller, job := kv.take(prefiller), chunk_tokens=20)
@@ -59,9 +59,9 @@ def assert_two_processes_equal_one(workers, folder, prompts, path):
     prefilling = workers[0].submit(prefill_side, folder, path, len(prompts), timeout_s=4 * PATIENCE_S)
     model, store = load(folder), dist.FileStore(path)
     cache = hf.cache_for(model, pages=8)
-    with Decoder(cache, vocab_size=model.config.vocab_size, store=store, timeout_s=3 * PATIENCE_S) as decoder:
+    with Decoder(cache, vocab_size=model.config.vocab_size, store=store, timeout=3 * PATIENCE_S) as decoder:
         requests = [decoder.ask(tokens, version=1) for tokens in prompts]
-        firsts = [int(request.wait(PATIENCE_S).logits.argmax()) for request in requests]
+        firsts = [int(request.wait(timeout=PATIENCE_S).logits.argmax()) for request in requests]
     store.set("done", "")
     assert prefilling.result() != os.getpid()
     expected = [generate(model, tokens, NEW_TOKENS) for tokens in prompts]
@@ -106,7 +106,7 @@ def test_a_rope_that_depends_on_the_length_gives_the_keys_of_the_whole_prompt(lo
     hf.prefill(model, prefiller, kv.take(prefiller), chunk_tokens=20)
     with torch.no_grad():
         alone = model(torch.from_numpy(tokens)[None]).logits[0, -1]
-    torch.testing.assert_close(request.wait(PATIENCE_S).logits, alone, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(request.wait(timeout=PATIENCE_S).logits, alone, atol=1e-4, rtol=1e-4)
 
 
 def test_a_vocab_size_that_is_not_the_models_fails_the_request_at_once(local):
@@ -143,10 +143,10 @@ def test_a_job_that_cannot_be_prefilled_takes_no_page(local):
     prefiller, request = local.prefiller(cache), local.decoder(hf.cache_for(model, pages=1)).ask([1], version=1)
     with pytest.raises(ValueError, match="chunk_tokens must be positive"):
         hf.prefill(model, prefiller, job := kv.take(prefiller), chunk_tokens=0)
-    cache.pool.reserve(1)
+    cache.reserve(1)
     hf.prefill(model, prefiller, job)
     with pytest.raises(Refused, match="0 of 1 are free"):
-        request.wait(PATIENCE_S)
+        request.wait(timeout=PATIENCE_S)
 
 
 def test_on_a_slow_link_the_first_token_comes_sooner_than_with_prefill_and_then_transfer(monkeypatch):
@@ -167,7 +167,7 @@ def test_on_a_slow_link_the_first_token_comes_sooner_than_with_prefill_and_then_
         start_s = time.monotonic()
         with far.call(decoder.ask, tokens, version=1) as request:
             near.call(hf.prefill, model, prefiller, kv.take(prefiller))
-            return int(request.wait(PATIENCE_S).logits.argmax()), time.monotonic() - start_s
+            return int(request.wait(timeout=PATIENCE_S).logits.argmax()), time.monotonic() - start_s
 
     def only_the_last(layer_done, layer):
         if layer == layers - 1:

@@ -9,8 +9,8 @@ import pytest
 from tests import kv
 from tests.faults.players import PATIENCE_S
 from weightsync import SyncTimeout
-from weightsync.rollout.kv import Cancelled, heads_of
-from weightsync.rollout.kv.geometry import pairs
+from weightsync.rollout.kv import Cancelled
+from weightsync.rollout.kv.geometry import heads_of, pairs
 
 
 def test_each_head_of_each_decoder_rank_has_one_writer_that_holds_it():
@@ -25,7 +25,7 @@ def test_each_head_of_each_decoder_rank_has_one_writer_that_holds_it():
 
 def groups(site, prefill_tp, decode_tp, heads=kv.HEADS, **options):
     def caches(tp):
-        return [kv.make_cache(heads=heads, rank=rank, tp=tp) for rank in range(tp)]
+        return [kv.make_cache(heads=heads, rank=rank, world_size=tp) for rank in range(tp)]
 
     prefillers = [site.prefiller(cache, name="p", **options) for cache in caches(prefill_tp)]
     return prefillers, [site.decoder(cache) for cache in caches(decode_tp)]
@@ -49,7 +49,7 @@ def test_a_request_waits_for_every_prefiller_rank(local):
     kv.prefill(first, [job := kv.take(first)])
     job.future.result(PATIENCE_S)
     with pytest.raises(SyncTimeout, match="'p' has not finished"):
-        request.wait(0.05)
+        request.wait(timeout=0.05)
     kv.prefill(second, [kv.take(second, job.id)])
     kv.assert_landed(decoder, request, tokens)
 
@@ -71,7 +71,7 @@ def test_one_decoder_rank_cancels_for_all(local):
     job = kv.take(prefiller)
     requests[0].release()
     with requests[1], pytest.raises(Cancelled, match="rank 0 of the decoder"):
-        requests[1].wait(PATIENCE_S)
+        requests[1].wait(timeout=PATIENCE_S)
     kv.prefill(prefiller, [job])
     kv.assert_all_free(prefiller, *decoders)
     assert not any(kv.written_elements(decoder.cache) for decoder in decoders)
@@ -87,7 +87,7 @@ def test_a_rank_gets_a_job_that_ended_before_it_could_follow_its_lead(local):
 
 
 def test_a_request_that_only_some_decoder_ranks_make_fails(local):
-    _, decoders = groups(local, 1, 2, timeout_s=2)
+    _, decoders = groups(local, 1, 2, timeout=2)
     with decoders[0].ask(kv.prompt(9), version=1, prefiller="p", id="r") as request:
         assert "not all of the decoder's ranks asked" in str(request.future.exception(PATIENCE_S))
     kv.assert_all_free(*decoders)

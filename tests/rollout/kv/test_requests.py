@@ -18,7 +18,7 @@ from tests.faults.players import PATIENCE_S, eventually
 from tests.transports import require
 from weightsync import SyncTimeout, TransportError, WeightSyncError
 from weightsync.channel import store as stores
-from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, OutOfPages, Refused, WrongVersion, wire
+from weightsync.rollout.kv import Busy, Cancelled, Chunk, KVCache, Refused, WrongVersion, wire
 from weightsync.rollout.kv.endpoint import Line
 
 
@@ -47,7 +47,7 @@ def test_a_timeout_may_be_infinite(site):
             job = taken.result(PATIENCE_S)
             threading.Timer(0.1, prefiller.refuse, (job, "not today")).start()
             with pytest.raises(Refused, match="not today"):
-                request.wait(float("inf"))
+                request.wait(timeout=float("inf"))
 
 
 def test_visitors_leave_nothing_behind(site):
@@ -101,11 +101,10 @@ def test_a_prefiller_that_closes_delivers_what_it_has_finished(site):
 
 def test_a_prefiller_that_is_closed_during_a_step_keeps_no_page(local):
     prefiller, request = local.prefiller(), local.decoder().ask(kv.prompt(9), version=1)
-    pages = kv.reserve(prefiller, job := kv.take(prefiller))
-    with prefiller.step([Chunk(job, pages)]):
+    job = kv.take(prefiller)
+    with kv.reserve(prefiller, job) as reservation, prefiller.step([Chunk(job, reservation.pages)]):
         prefiller.layer_done(0)
         prefiller.close()
-    prefiller.cache.pool.free(pages)
     assert_fails(request, TransportError, "prefiller")
     kv.assert_all_free(prefiller)
 
@@ -130,7 +129,7 @@ def test_a_prefiller_that_no_transport_reaches_is_passed_over(local):
 def test_without_a_prefiller_asking_ends_in_time(local):
     local.prefiller(channel="another")
     with pytest.raises(SyncTimeout, match="no prefiller has listed"):
-        local.decoder(timeout_s=0.1).ask([1], version=1)
+        local.decoder(timeout=0.1).ask([1], version=1)
 
 
 def test_another_version_is_refused_unless_the_caller_allows_it(local):
@@ -146,7 +145,7 @@ def test_another_version_is_refused_unless_the_caller_allows_it(local):
 def test_a_swap_between_chunks_ends_strict_requests_and_is_reported_to_the_others(local):
     prefiller, decoder, tokens = local.prefiller(), local.decoder(), kv.prompt(9)
     strict, lenient = (decoder.ask(tokens, version=1, any_version=allowed) for allowed in (False, True))
-    jobs = {job: kv.reserve(prefiller, job) for job in (kv.take(prefiller), kv.take(prefiller))}
+    jobs = {job: kv.reserve(prefiller, job).pages for job in (kv.take(prefiller), kv.take(prefiller))}
     for start, stop in (0, 5), (5, 9):
         prefiller.version = 1 + bool(start)
         with prefiller.step([Chunk(job, pages, stop) for job, pages in jobs.items()]):
@@ -175,20 +174,35 @@ def test_a_cancelled_requests_pages_wait_for_the_prefillers_confirmation(site):
     with prefiller._locked():  # It cannot answer.
         request.release()
         time.sleep(0.05)
-        assert (decoder.fenced_pages, decoder.cache.pool.available) == (3, 61)
+        assert (decoder.fenced_pages, decoder.cache.free_pages) == (3, 61)
     kv.assert_all_free(decoder)
     assert not decoder.fenced_pages
 
 
+def test_releasing_again_frees_no_page_that_another_has_since(local):
+    prefiller, decoder = local.prefiller(), local.decoder()
+    request = decoder.ask(kv.prompt(9), version=1)
+    kv.serve(prefiller)
+    request.wait(timeout=PATIENCE_S)
+    for holder in request, decoder.cache.reserve(9):
+        holder.release()
+        with decoder.cache.reserve(9) as later:
+            assert set(later.pages) == set(holder.pages)
+            free_pages = decoder.cache.free_pages
+            holder.release()
+            assert decoder.cache.free_pages == free_pages
+    kv.assert_all_free(decoder)
+
+
 def test_a_request_that_is_never_computed_ends_at_its_deadline(local):
     prefiller, decoder = local.prefiller(name="idle"), local.decoder()
-    assert_fails(decoder.ask([1], version=1, deadline_s=0.01), SyncTimeout, "prefiller 'idle' missed")
+    assert_fails(decoder.ask([1], version=1, timeout=0.01), SyncTimeout, "prefiller 'idle' did not finish")
     kv.assert_all_free(decoder)
     assert prefiller.take() is None
 
 
 def test_a_slow_prefiller_that_answers_is_not_given_up(local):
-    prefiller, decoder = local.prefiller(timeout_s=1.5), local.decoder(timeout_s=1.5)
+    prefiller, decoder = local.prefiller(timeout=1.5), local.decoder(timeout=1.5)
     request = decoder.ask(tokens := kv.prompt(9), version=1)
     time.sleep(2)
     kv.serve(prefiller)
@@ -201,10 +215,10 @@ def test_the_prefillers_troubles_reach_the_decoder(local):
     assert_fails(surplus, Busy, "2 unfinished requests")
     prefiller.refuse(kv.take(prefiller), "not today, for lack of \udc80.bin")
     assert_fails(refused, Refused, "not today")
-    pages = kv.reserve(prefiller, job := kv.take(prefiller))
-    with pytest.raises(ZeroDivisionError), prefiller.step([Chunk(job, pages)]):
+    reservation = kv.reserve(prefiller, job := kv.take(prefiller))
+    with pytest.raises(ZeroDivisionError), prefiller.step([Chunk(job, reservation.pages)]):
         prefiller.layer_done(1 // 0)
-    prefiller.cache.pool.free(pages)
+    reservation.release()
     assert_fails(broken, Refused, "forward pass raised ZeroDivisionError")
     kv.assert_all_free(prefiller, decoder)
 
@@ -224,11 +238,11 @@ def test_a_prompt_longer_than_one_message_arrives(site):
 def test_tensors_of_their_own_and_no_logits(local, parts):
     ours, theirs = (KVCache([[torch.randn(4, 2, 1, 6) for _ in range(parts)] for _ in range(2)]) for _ in range(2))
     prefiller, request = local.prefiller(ours), local.decoder(theirs).ask([1, 2, 3, 4, 5], version=1)
-    pages = ours.pool.reserve(4)[::-1]
+    pages = ours.reserve(8).pages[::-1]
     with prefiller.step([Chunk(job := kv.take(prefiller), pages)]):
         pass
     prefiller.finish(job)
-    assert request.wait(PATIENCE_S).logits is None
+    assert request.wait(timeout=PATIENCE_S).logits is None
     for sent, landed in zip(chain(*ours.layers), chain(*theirs.layers), strict=True):
         assert torch.equal(sent[ours.locate(pages, 0, 5)], landed[theirs.locate(request.pages, 0, 5)])
 
@@ -270,8 +284,8 @@ def test_a_bad_request_takes_nothing(local):
         ([kv.VOCAB], {}, ValueError, "from 0 to 999"),
         ([0.5], {}, TypeError, "list of integers"),
         ([1], {"version": -1}, ValueError, "from 0 up"),
-        ([1], {"deadline_s": 0}, ValueError, "must be positive"),
-        ([1] * 257, {}, OutOfPages, "65 pages are needed, and 64 of 64 are free"),
+        ([1], {"timeout": 0}, ValueError, "must be positive"),
+        ([1] * 257, {}, Busy, "65 pages are needed, and 64 of 64 are free"),
     ]:
         with pytest.raises(kind, match=match):
             decoder.ask(tokens, **{"version": 1, **options})
@@ -308,7 +322,7 @@ def test_a_prefiller_checks_what_a_decoder_sends(local, tokens, pages, tail, mat
 def test_a_bad_step_leaves_its_job_intact(local):
     prefiller, decoder, tokens = local.prefiller(), local.decoder(), kv.prompt(9)
     request, job = decoder.ask(tokens, version=1), kv.take(prefiller)
-    pages = kv.reserve(prefiller, job)
+    pages = (reservation := kv.reserve(prefiller, job)).pages
     for chunks, match in [
         ([Chunk(job, pages, 10)], "cannot stop at 10"),
         ([Chunk(job, pages[:2])], "take 3 pages, not 2"),
@@ -323,7 +337,7 @@ def test_a_bad_step_leaves_its_job_intact(local):
         prefiller.finish(job)
     with pytest.raises(ValueError, match=r"shape \[1000\]"):
         prefiller.finish(job, torch.zeros(1, kv.VOCAB))
-    prefiller.cache.pool.free(pages)
+    reservation.release()
     kv.prefill(prefiller, [job])
     kv.assert_landed(decoder, request, tokens)
     kv.assert_all_free(prefiller)
@@ -338,8 +352,8 @@ def test_a_bad_step_leaves_its_job_intact(local):
         ([torch.zeros(2, 4, 4, 2, 8)] * 2, {}, "share their memory"),
         ([torch.zeros(2, 4, 4, 2, 8)[..., ::2]], {}, "contiguous heads"),
         ([torch.zeros(2, 1, 4, 2, 8).expand(2, 4, 4, 2, 8)], {}, "overlap"),
-        ([torch.zeros(2, 4, 4, 2, 8)], {"tp": 2}, "`heads` must give"),
-        ([torch.zeros(2, 4, 4, 2, 8)], {"tp": 2, "heads": 8}, "has 4 of 8 heads, but its cache has 2"),
+        ([torch.zeros(2, 4, 4, 2, 8)], {"world_size": 2}, "`heads` must give"),
+        ([torch.zeros(2, 4, 4, 2, 8)], {"world_size": 2, "heads": 8}, "has 4 of 8 heads, but its cache has 2"),
     ],
 )
 def test_tensors_that_are_no_cache_are_refused(layers, options, match):

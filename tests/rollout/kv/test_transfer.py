@@ -15,7 +15,8 @@ transport = on_each("shm", "tcp", *WIRINGS)
 def test_many_chunked_requests_land_in_their_pages_and_nowhere_else(site, ours, theirs):
     prefiller, decoder = site.prefiller(kv.make_cache(ours)), site.decoder(kv.make_cache(theirs, page_tokens=6))
     for seed, end in enumerate([prefiller, decoder]):  # Scatters the pages.
-        end.cache.pool.free(np.random.default_rng(seed).permutation(end.cache.pool.reserve(64)))
+        for reservation in np.random.default_rng(seed).permutation([end.cache.reserve(1) for _ in range(64)]):
+            reservation.release()
     prompts = [kv.prompt(length, seed) for seed, length in enumerate([1, 4, 5, 12, 13, 24, 37, 50])]
     requests = [decoder.ask(tokens, version=1) for tokens in prompts]
     kv.serve(prefiller, len(prompts), chunk=13)
@@ -34,7 +35,7 @@ def test_large_pages_land(site):
 def test_each_layer_leaves_before_the_next_is_computed(site):
     prefiller, decoder, tokens = site.prefiller(), site.decoder(), kv.prompt(10)
     request, job = decoder.ask(tokens, version=1), kv.take(prefiller)
-    pages = kv.reserve(prefiller, job)
+    pages = kv.reserve(prefiller, job).pages
     with prefiller.step([Chunk(job, pages)]):
         for layer in range(kv.LAYERS):
             kv.compute(prefiller.cache, job, pages, layer)
@@ -51,7 +52,7 @@ def test_each_layer_leaves_before_the_next_is_computed(site):
 def test_layers_may_be_reported_together(site, memory):
     prefiller, decoder, tokens = site.prefiller(kv.make_cache(memory)), site.decoder(), kv.prompt(10)
     request, job = decoder.ask(tokens, version=1), kv.take(prefiller)
-    with prefiller.step([Chunk(job, pages := kv.reserve(prefiller, job))]):
+    with prefiller.step([Chunk(job, pages := kv.reserve(prefiller, job).pages)]):
         for layer in range(kv.LAYERS):
             kv.compute(prefiller.cache, job, pages, layer)
         prefiller.layer_done(1)
@@ -67,8 +68,7 @@ def test_no_byte_lands_once_a_cancelled_requests_pages_are_free(site):
     kv.round_trip(decoder, prefiller)
     for layers_sent in range(kv.LAYERS + 1):
         request, job = decoder.ask(kv.prompt(256), version=1), kv.take(prefiller)
-        pages = kv.reserve(prefiller, job)
-        with prefiller.step([Chunk(job, pages)]):
+        with kv.reserve(prefiller, job) as reservation, prefiller.step([Chunk(job, pages := reservation.pages)]):
             for layer in range(kv.LAYERS):
                 kv.compute(prefiller.cache, job, pages, layer)
             for layer in range(layers_sent):
@@ -77,7 +77,6 @@ def test_no_byte_lands_once_a_cancelled_requests_pages_are_free(site):
             kv.assert_all_free(decoder)
             kv.clear(decoder.cache)
         prefiller.finish(job)
-        prefiller.cache.pool.free(pages)
         assert isinstance(request.future.exception(0), Cancelled)
         assert isinstance(job.future.exception(PATIENCE_S), Cancelled)
         kv.assert_all_free(prefiller)

@@ -84,7 +84,7 @@ class Round:
 
     def play(self, exchange, *, halves=False, pause=lambda: None, put=lambda x: x, get=lambda x: x):
         """One rank's round, which is checked bit for bit."""
-        batch = self.batches[exchange.rank]
+        batch = self.batches[rank := exchange.local_experts.start // self.local]
         inputs = put(batch.tokens), put(batch.experts), None if batch.scales is None else put(batch.scales)
         pause()
         if halves:
@@ -92,7 +92,7 @@ class Round:
             pause()
         got = exchange.dispatch_recv() if halves else exchange.dispatch(*inputs)
         pause()
-        tokens, scales, counts = self.rows_of(exchange.rank)
+        tokens, scales, counts = self.rows_of(rank)
         assert got.counts.tolist() == counts
         assert_same_bits(get(got.tokens), tokens, "the dispatched tokens")
         assert got.scales is None if scales is None else torch.equal(get(got.scales), scales)
@@ -101,7 +101,7 @@ class Round:
             exchange.combine_send(outputs)
             pause()
         sums = exchange.combine_recv(put(batch.weights)) if halves else exchange.combine(outputs, put(batch.weights))
-        assert_same_bits(get(sums), self.sums_of(exchange.rank), "the sums")
+        assert_same_bits(get(sums), self.sums_of(rank), "the sums")
 
     def play_all(self, ranks, **options):
         results(partial(self.play, exchange, **options) for exchange in ranks)

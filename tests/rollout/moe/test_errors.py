@@ -33,20 +33,20 @@ def hurry(ranks):
     ("options", "message"),
     [
         ({"num_experts": 13}, "13 experts cannot be shared evenly among 2 ranks"),
-        ({"top_k": 65}, "top_k can be at most 64"),
-        ({"max_tokens": 0}, "max_tokens must be an integer of at least 1"),
+        ({"top_k": 65}, "top_k must be at most 64"),
+        ({"max_tokens": 0}, "max_tokens must be at least 1"),
         ({"max_tokens": "8"}, "max_tokens must be an integer"),
         ({"max_tokens": 1 << 30}, r"must be below 2\^31"),
         ({"hidden_size": 8.0}, "hidden_size must be an integer"),
-        ({"private_tokens": -1}, "private_tokens must be an integer of at least 0"),
-        ({"max_rows": 0}, "max_rows must be an integer of at least 1"),
+        ({"private_tokens": -1}, "private_tokens must be at least 0"),
+        ({"max_rows": 0}, "max_rows must be at least 1"),
         ({"dtype": torch.float32}, "dtype must be torch.bfloat16 or torch.float8_e4m3fn"),
-        ({"rank": 2}, "rank must be 0 to 1"),
-        ({"timeout": float("nan")}, "timeout must be a positive number"),
+        ({"rank": 2}, "rank must be at most 1"),
+        ({"timeout": float("nan")}, "timeout must be a number of seconds"),
     ],
 )
 def test_bad_settings_are_refused(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         ExpertExchange(**SMALL | {"rank": 0, "world_size": 2, "store": dist.HashStore()} | options)
 
 
@@ -123,7 +123,7 @@ def test_ranks_with_different_settings_all_say_so():
 
 def test_an_absent_rank_is_named_and_the_cards_of_that_try_mislead_no_later_one():
     store, before = dist.HashStore(), descriptors()
-    with pytest.raises(SyncTimeout, match=r"ranks 0, 2 did not join the exchange 'default' within 0.05 s"):
+    with pytest.raises(SyncTimeout, match=r"ranks 0, 2 did not join exchange 'default' within 0.05 s"):
         ExpertExchange(rank=1, world_size=3, store=store, timeout=0.05, **SMALL)
     for _ in range(2):
         with exchanges(3, store=store) as ranks:
@@ -134,9 +134,9 @@ def test_an_absent_rank_is_named_and_the_cards_of_that_try_mislead_no_later_one(
     assert eventually(lambda: not any(each.name.startswith("weightsync-moe") for each in threading.enumerate()))
 
 
-def test_exchanges_with_different_names_share_a_store_and_interleave():
+def test_exchanges_on_different_channels_share_a_store_and_interleave():
     store = dist.HashStore()
-    with exchanges(2, name="a", store=store) as first, exchanges(2, name="b", store=store) as second:
+    with exchanges(2, channel="a", store=store) as first, exchanges(2, channel="b", store=store) as second:
 
         def play(outer, inner):
             Round(2, 0, "full").play(outer, halves=True, pause=partial(Round(2, 1, "full").play, inner))

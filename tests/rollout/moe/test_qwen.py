@@ -53,9 +53,9 @@ def join(rank, world_size, path, transport):
 def forward(version, tokens, experts, router_weights):
     exchange = _kept["exchange"]
     assert _kept["receiver"].swap(version) == version
-    rows, counts, _ = exchange.dispatch(tokens, experts)
+    got = exchange.dispatch(tokens, experts)
     outputs = []
-    for expert, group in zip(exchange.local_experts, rows.split(counts.tolist()), strict=True):
+    for expert, group in zip(exchange.local_experts, got.tokens.split(got.counts.tolist()), strict=True):
         gate, up, down = (_kept["weights"][f"{BLOCK}.experts.{expert}.{n}_proj.weight"] for n in ("gate", "up", "down"))
         outputs.append(linear(silu(linear(group, gate)) * linear(group, up), down))
     return exchange.combine(torch.cat(outputs), router_weights).clone()

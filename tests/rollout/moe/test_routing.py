@@ -52,7 +52,7 @@ def run_ahead(transport, world_size, rounds):
     drawn = [Round(world_size, seed, **sizes) for seed in range(61)]
 
     def play(exchange):
-        rng = random.Random(exchange.rank)
+        rng = random.Random(exchange._rank)
         for turn in range(rounds):
             pause = lambda: rng.random() < 0.01 and time.sleep(0.003)  # noqa: E731
             drawn[turn % len(drawn)].play(exchange, halves=rng.random() < 0.5, pause=pause)

@@ -13,23 +13,23 @@ from weightsync.rollout.kv import wire
 from weightsync.rollout.kv.client import Client
 from weightsync.rollout.kv.endpoint import Endpoint, Line
 from weightsync.rollout.kv.errors import Busy, Cancelled, Refused, WrongVersion
-from weightsync.rollout.kv.job import Job, Target
+from weightsync.rollout.kv.job import JobState, Target
 
 MAX_CLIENTS = 1024
 
 _CAUSES: dict[type, wire.Cause] = {Cancelled: "cancelled", WrongVersion: "version", Busy: "busy"}
 
 
-class Desk(Endpoint):
+class Server(Endpoint):
     """The base of `Prefiller`. All of it runs with the lock held."""
 
     _version: int
     _clients: dict[int, Client]
-    _jobs: dict[str, Job]
+    _jobs: dict[str, JobState]
     """Those that have not ended."""
-    _queue: dict[str, Job]
+    _queue: dict[str, JobState]
     """Of those, the ones for which all decoder ranks have asked, until they are taken."""
-    _missed: dict[str, Job]
+    _missed: dict[str, JobState]
     """The last ones that ended without being taken. Other ranks of this prefiller may have begun them."""
 
     def _handle(self, message: wire.Message, body: bytes) -> None:
@@ -56,11 +56,11 @@ class Desk(Endpoint):
 
     def _tick(self) -> None:
         for client in list(self._clients.values()):
-            if error := client.failure(self.timeout_s):
+            if error := client.failure(self._timeout_s):
                 self._drop(client, error)
         for job in list(self._jobs.values()):
-            if not _is_whole(job) and time.monotonic() - job._born_at > self.timeout_s:
-                self._fail(job, SyncTimeout(f"not all of the decoder's ranks asked within {self.timeout_s:g} s"))
+            if not job.is_whole and time.monotonic() - job.born_at > self._timeout_s:
+                self._fail(job, SyncTimeout(f"not all of the decoder's ranks asked within {self._timeout_s:g} s"))
 
     def _hang_up(self) -> None:
         self._changed.notify_all()
@@ -75,7 +75,7 @@ class Desk(Endpoint):
             self._check_open()
             if len(self._clients) >= MAX_CLIENTS:
                 raise Busy(f"it serves {MAX_CLIENTS} decoder ranks already")
-            self._clients[hello.session] = Client(self._engine, line, hello, self.cache.geometry, self.vocab_size)
+            self._clients[hello.session] = Client(self._engine, line, hello, self._paged.geometry, self._vocab_size)
         except (ValueError, WeightSyncError) as error:
             self._part(line, wire.Bye(session=hello.session, reason=_reason(error), is_refusal=True))
 
@@ -116,54 +116,54 @@ class Desk(Endpoint):
 
     def _admit(self, client: Client, ask: wire.Ask) -> None:
         tokens, pages = client.parse(ask)
-        theirs, is_full = client.geometry, len(self._jobs) >= self.max_requests
+        theirs, is_full = client.geometry, len(self._jobs) >= self._max_requests
         if not (job := self._jobs.get(ask.id)):
-            self._jobs[ask.id] = job = Job(ask, tokens, theirs.tp)
+            self._jobs[ask.id] = job = JobState(ask, tokens, theirs.tp)
             self._missed.pop(ask.id, None)
         elif (
-            theirs.rank in job._targets
-            or (theirs.tp, ask.version, ask.any_version) != (job._decode_tp, job.version, job.any_version)
-            or not np.array_equal(tokens, job.tokens.numpy())
+            theirs.rank in job.targets
+            or (theirs.tp, ask.version, ask.any_version) != (job.decode_tp, job.version, job.any_version)
+            or not np.array_equal(tokens, job.tokens)
         ):
             raise Refused("another request has this id; ids must be unique, and a decoder's ranks must ask alike")
         else:
             is_full = False
-        job._targets[theirs.rank] = client.targets[ask.imm] = Target(client, ask, pages, job)
+        job.targets[theirs.rank] = client.targets[ask.imm] = Target(client, ask, pages, job)
         if self._is_stale(job):
             self._fail(job, self._wrong_version(job))
         elif is_full:
-            self._fail(job, Busy(f"it has {self.max_requests} unfinished requests; ask later, or raise max_requests"))
-        elif _is_whole(job):
+            self._fail(job, Busy(f"it has {self._max_requests} unfinished requests; ask later, or raise max_requests"))
+        elif job.is_whole:
             self._queue[job.id] = job
             self._changed.notify_all()
 
-    def _is_stale(self, job: Job) -> bool:
+    def _is_stale(self, job: JobState) -> bool:
         return job.version != self._version and not job.any_version
 
-    def _wrong_version(self, job: Job) -> WrongVersion:
+    def _wrong_version(self, job: JobState) -> WrongVersion:
         return WrongVersion(
             f"it serves weight version {self._version}, and the request names {job.version}; "
             "ask again with that version, or with any_version=True"
         )
 
-    def _fail(self, job: Job, error: WeightSyncError) -> None:
+    def _fail(self, job: JobState, error: WeightSyncError) -> None:
         if self._jobs.get(job.id) is not job:
             return
         job.error = error
         self._later.append(partial(job.future.set_exception, error))
-        if not job._is_taken:
+        if not job.is_taken:
             self._missed[job.id] = job
-            if len(self._missed) > self.max_requests:
+            if len(self._missed) > self._max_requests:
                 del self._missed[next(iter(self._missed))]
             self._changed.notify_all()
         self._remove(job)
-        for target in job._targets.values():
+        for target in job.targets.values():
             self._confirm(target.client, target.ask.imm, error)
 
-    def _remove(self, job: Job) -> None:
+    def _remove(self, job: JobState) -> None:
         del self._jobs[job.id]
         self._queue.pop(job.id, None)
-        for target in job._targets.values():
+        for target in job.targets.values():
             del target.client.targets[target.ask.imm]
 
     def _confirm(self, client: Client, imm: int, error: WeightSyncError) -> None:
@@ -186,10 +186,6 @@ class Desk(Endpoint):
     def _answer(self, client: Client, imm: int, error: Exception) -> None:
         cause = _CAUSES.get(type(error), "refused")
         client.line.send(wire.Ended(session=client.line.session, imm=imm, cause=cause, reason=_reason(error)))
-
-
-def _is_whole(job: Job) -> bool:
-    return len(job._targets) == next(iter(job._targets.values())).client.ranks
 
 
 def _reason(error: Exception) -> str:
