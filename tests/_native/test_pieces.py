@@ -6,7 +6,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from weightsync._native.copies import COPY, DTYPES, contiguous
-from weightsync.archive.format import digests
+from weightsync.archive.heads import digests
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 

@@ -8,13 +8,13 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from weightsync.archive.extras import extras_of
+from weightsync.archive.assignment import Cut, assign
+from weightsync.archive.configs import configs_of
 from weightsync.archive.format import VERSIONS
 from weightsync.archive.objects import Objects
 from weightsync.archive.packing import pack
 from weightsync.archive.retention import Inventory, Keeper
-from weightsync.archive.settings import Archive, ArchiveLike
-from weightsync.archive.shares import Cut, share_out
+from weightsync.archive.settings import ArchiveLike, as_archive
 from weightsync.channel import arguments
 from weightsync.channel.rendezvous import Listing
 from weightsync.channel.station import MAX_TICK_S, Station
@@ -23,7 +23,7 @@ from weightsync.errors import ArchiveError, PlanError, Superseded, SyncTimeout
 from weightsync.metrics import span
 from weightsync.plan import Sources
 from weightsync.trainers.archiving.lead import ArchiveLead, Chain
-from weightsync.trainers.archiving.mail import ORDER, REPORT, Courier, Order, listen
+from weightsync.trainers.archiving.messages import ORDER, REPORT, Order, Repeater, listen
 from weightsync.trainers.archiving.uploader import Uploader
 from weightsync.trainers.placement import Placement
 
@@ -38,10 +38,10 @@ class Destination:
     """An archive that could be read. Raises `ArchiveError` if not, since versions must go on from its highest."""
 
     def __init__(self, archive: ArchiveLike, weights: object, rank: int, timeout_s: float) -> None:
-        self.settings = settings = Archive.of(archive)
+        self.settings = settings = as_archive(archive)
         self.objects = Objects(settings.url, patience_s=min(arguments.silence_s(timeout_s) / 2, _MAX_PATIENCE_S))
         self.found = Inventory.of(self.objects) if rank == 0 else None
-        self.extras = extras_of(weights) if rank == 0 else {}
+        self.extras = configs_of(weights) if rank == 0 else {}
         if rank:  # So that all ranks fail alike, and before they supersede a trainer.
             self.objects.list(VERSIONS)
 
@@ -55,7 +55,7 @@ class Archiver:
     """Made on every rank, once its node runs."""
 
     def __init__(self, destination: Destination, station: Station, listing: Listing, rank: int) -> None:
-        share = _await_share(station, listing, rank) if rank else _deal(station, listing)
+        share = _await_share(station, listing, rank) if rank else _hand_out_shares(station, listing)
         if share.faults:
             raise PlanError(share.faults)
         self._node, self._lead_key = station.node, listing.entry.lead.key
@@ -64,13 +64,13 @@ class Archiver:
         self._keeper = _claim(Keeper(objects, settings, listing.entry.epoch, found)) if found else None
         packings, channel = pack(rank, listing.own, share.cuts), station.directory.channel
         self._own = own = Uploader(objects, packings, channel, keeps_base=settings.full_every > 1)
-        self._part: ArchiveLead | Courier
+        self._role: ArchiveLead | Repeater
         if self._keeper:
             chain = Chain(settings.full_every)
-            self._part = ArchiveLead(station, listing, own, self._keeper, chain, destination.extras)
+            self._role = ArchiveLead(station, listing, own, self._keeper, chain, destination.extras)
         else:
-            self._part = Courier(station, [listing.entry.lead], REPORT, lambda: own.report)
-            own.on_report = self._part.hurry
+            self._role = Repeater(station, [listing.entry.lead], REPORT, lambda: own.report)
+            own.on_report = self._role.hurry
             listen(station, ORDER, Order, self._receive)
 
     @property
@@ -107,7 +107,7 @@ class Archiver:
 
     def stop(self) -> None:
         self._own.stop()
-        self._part.stop()
+        self._role.stop()
 
     def _await_commit(self) -> None:
         own, node = self._own, self._node
@@ -132,7 +132,7 @@ class Archiver:
                 own.changed.wait(min(MAX_TICK_S, node.timeout_s / 8))
 
     def _is_unfinished(self) -> bool:
-        is_sweeping = isinstance(self._part, ArchiveLead) and self._part.is_busy
+        is_sweeping = isinstance(self._role, ArchiveLead) and self._role.is_busy
         return self._own.order.committed < self._own.synced or is_sweeping
 
     def _explain(self, order: Order) -> Exception:
@@ -159,17 +159,13 @@ def _key(listing: Listing, rank: int) -> str:
     return f"forming/{listing.entry.lead.key}/share/{rank}"
 
 
-def _deal(station: Station, listing: Listing) -> _Share:
+def _hand_out_shares(station: Station, listing: Listing) -> _Share:
     try:
-        shares = [_Share.model_construct(cuts=cuts) for cuts in share_out(Sources(listing.manifests))]
+        shares = [_Share.model_construct(cuts=cuts) for cuts in assign(Sources(listing.manifests))]
     except PlanError as error:
         shares = [_Share(faults=error.faults)] * listing.world_size
     for rank, share in enumerate(shares[1:], 1):
-        put = station.store_worker.submit(partial(station.directory.set, _key(listing, rank), share))
-        try:
-            put.result(station.node.timeout_s)
-        except TimeoutError:
-            raise StoreDown("the store does not answer, and the ranks' shares of the archive go through it") from None
+        station.ask_store(partial(station.directory.set, _key(listing, rank), share))
     return shares[0]
 
 
@@ -179,8 +175,8 @@ def _await_share(station: Station, listing: Listing, rank: int) -> _Share:
     while True:
         with station:
             is_late = node.is_silent(listing.entry.lead.key) or node.now >= deadline
-        with suppress(StoreDown, TimeoutError):
-            if share := station.store_worker.submit(partial(directory.get, key, _Share)).result(node.timeout_s):
+        with suppress(StoreDown):
+            if share := station.ask_store(partial(directory.get, key, _Share)):
                 station.store_worker.submit(partial(directory.delete, key))
                 return share
         if is_late:

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from prometheus_client import Counter, Gauge
-
+from weightsync import metrics
 from weightsync.archive.format import File, Version, folder_key
 from weightsync.archive.retention import Keeper, Unfit
 from weightsync.archive.writer import write_extras
@@ -15,14 +14,10 @@ from weightsync.channel.station import FAREWELL_S, MAX_TICK_S, Station
 from weightsync.errors import ArchiveError, Superseded
 from weightsync.protocol.messages import clip
 from weightsync.protocol.node import name_ranks
-from weightsync.trainers.archiving.mail import MAX_FAULT_BYTES, ORDER, REPORT, Courier, Report, listen
+from weightsync.trainers.archiving.messages import MAX_FAULT_BYTES, ORDER, REPORT, Repeater, Report, listen
 from weightsync.trainers.archiving.uploader import Uploader
 
 logger = logging.getLogger(__name__)
-
-STORED = Counter("weightsync_archive_written_versions", "Versions that were committed", ["channel", "kind"])
-FAILURES = Counter("weightsync_archive_write_failures", "Attempts to store or remove versions", ["channel"])
-NEWEST = Gauge("weightsync_archive_written_version", "The last version that was committed", ["channel"])
 
 # A delta of this share of the weights or more is not worth the longer chain.
 _POOR = 0.75
@@ -76,16 +71,16 @@ class ArchiveLead:
         self._uploaded: Version | None = None
         """One that may have its manifest, or not. Its commit is repeated until that is known."""
         self._has_swept = True
-        self._failures = FAILURES.labels(self._channel)
+        self._failures = metrics.ARCHIVE_FAILURES.labels(self._channel)
         listen(station, REPORT, Report, self._receive)
-        self._courier = Courier(station, siblings, ORDER, lambda: uploader.order)
+        self._repeater = Repeater(station, siblings, ORDER, lambda: uploader.order)
         self._thread = threading.Thread(target=self._run, name="weightsync-archive", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         """After the uploader's."""
         self._thread.join(FAREWELL_S)
-        self._courier.stop()
+        self._repeater.stop()
 
     def _receive(self, report: Report) -> None:
         with self._own.changed:
@@ -188,8 +183,8 @@ class ArchiveLead:
 
     def _committed(self, manifest: Version) -> None:
         self._chain.add(manifest)
-        STORED.labels(self._channel, "delta" if manifest.bases else "full").inc()
-        NEWEST.labels(self._channel).set(manifest.version)
+        metrics.ARCHIVED_VERSIONS.labels(self._channel, "delta" if manifest.bases else "full").inc()
+        metrics.ARCHIVED_VERSION.labels(self._channel).set(manifest.version)
         if self._own.order.fault:
             logger.warning("the archive %s is back, with version %d", self._keeper.objects.url, manifest.version)
         self._pulse()
@@ -226,7 +221,7 @@ class ArchiveLead:
 
     def _say(self, **news: object) -> None:
         self._own.receive(self._own.order.model_copy(update=news))
-        self._courier.hurry()
+        self._repeater.hurry()
 
     def _until(self, condition: Callable[[], object]) -> None:
         with self._own.changed:

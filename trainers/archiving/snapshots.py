@@ -25,7 +25,7 @@ class Snapshot:
     step: int | None = None
 
 
-class Camera:
+class Snapshotter:
     """Takes snapshots, on one thread at a time."""
 
     def __init__(self, packings: Sequence[Packing]) -> None:

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from prometheus_client import Counter
-
+from weightsync import metrics
 from weightsync.archive.format import folder_key
 from weightsync.archive.objects import Objects
 from weightsync.archive.packing import Packing
@@ -16,11 +15,9 @@ from weightsync.archive.writer import write_file
 from weightsync.channel.station import FAREWELL_S
 from weightsync.channel.worker import Worker
 from weightsync.protocol.messages import clip
-from weightsync.trainers.archiving.mail import MAX_FAULT_BYTES, Order, Report
-from weightsync.trainers.archiving.snapshots import Camera, Snapshot
+from weightsync.trainers.archiving.messages import MAX_FAULT_BYTES, Order, Report
+from weightsync.trainers.archiving.snapshots import Snapshot, Snapshotter
 from weightsync.trainers.placement import Placement
-
-STORED_BYTES = Counter("weightsync_archive_written_bytes", "What this rank sent to the archive", ["channel"])
 
 # Not the lowest priority: a thread that is kept from running may be holding the GIL.
 NICENESS = 10
@@ -50,8 +47,8 @@ class Uploader:
         self.is_stopped = False
         self.fault = ""
         """Why there is no snapshot of that version."""
-        self._objects, self._camera, self._keeps_base = objects, Camera(packings), keeps_base
-        self._stored_bytes = STORED_BYTES.labels(channel)
+        self._objects, self._snapshotter, self._keeps_base = objects, Snapshotter(packings), keeps_base
+        self._stored_bytes = metrics.ARCHIVED_BYTES.labels(channel)
         self._snapshots: list[Snapshot] = []
         self._uploading: Snapshot | None = None
         self._base: Snapshot | None = None
@@ -64,8 +61,8 @@ class Uploader:
             self.newest, self.synced, self.fault = None, version, ""
             free = [each for each in self._snapshots if each is not self._uploading and each is not self._base]
         try:
-            snapshot = free[0] if free else self._camera.blank()
-            self._camera.take(placement, snapshot)
+            snapshot = free[0] if free else self._snapshotter.blank()
+            self._snapshotter.take(placement, snapshot)
         except BaseException as error:
             with self.changed:
                 self.fault = f"it could not copy its weights to the host ({error!r})"

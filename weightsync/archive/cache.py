@@ -1,16 +1,12 @@
-"""The disk cache, which a host's processes share. docs/cache.md describes it.
+"""The disk cache's folder, which a host's processes share. docs/cache.md describes it.
 
 Nothing in it is trusted, and no fault of the disk is an error: what cannot be read or stored is a miss. All locks are
 on bytes of one empty file, and belong to a descriptor, so that they end with their process.
 """
 
-import errno
 import fcntl
-import functools
 import hashlib
-import logging
 import math
-import mmap
 import os
 import re
 import shutil
@@ -22,126 +18,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
 from weightsync import metrics
-from weightsync.archive.format import Bytes, Digests, Ints, Pieces
+from weightsync.archive.entries import Entry, Opened, warn_once
+from weightsync.archive.format import Bytes
+from weightsync.archive.heads import Ints
 from weightsync.errors import ArchiveError
 
-logger = logging.getLogger(__name__)
-
+# Of entries and notes. It is part of their names, so a release never opens the files of another format, and evicts them
+# like its own. For that, all formats share the form of names, and the places of locks.
+FORMAT = 1
 DEFAULT_GIB = 100.0
 # It leaves this much of the disk free, or a twentieth of a small one.
 SPARE_BYTES = 2 << 30
 # Whoever keeps a lock for longer is frozen, or has lost the store.
 TURN_PATIENCE_S, LEDGER_PATIENCE_S = 20.0, 10.0
 
-# In a file's table, in place of the digest of a piece that it lacks.
-_ABSENT, _RESERVED = 0, 1
 _BLOCK_BYTES = 4096
 _OURS = re.compile(r"[0-9a-f]{32}(-[0-9]{12})?\.(safetensors|note)")
-_MADV_POPULATE_READ = 22
 _FLOCK = struct.Struct("hhqqi4x")
+_CREATE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
 
 
 def name_of(*parts: str) -> str:
     """Names are digests, so nothing that an archive says can lead out of the folder."""
-    return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:32]
-
-
-def runs(starts: Ints, lengths: Ints) -> list[tuple[int, int, int, int]]:
-    """For each series of ranges that adjoin: where it starts and stops in the arrays, and then in bytes."""
-    if not len(starts):
-        return []
-    ends = starts + lengths
-    cuts = np.flatnonzero(starts[1:] != ends[:-1]) + 1
-    firsts, stops = [0, *cuts.tolist()], [*cuts.tolist(), len(starts)]
-    return [(first, stop, int(starts[first]), int(ends[stop - 1])) for first, stop in zip(firsts, stops, strict=True)]
-
-
-@dataclass(frozen=True, eq=False)
-class Entry:
-    """A full file of one version, with holes. Its table has the digests of only the pieces that it holds."""
-
-    name: str
-    header: bytes
-    """All before the table."""
-    pieces: Pieces
-    digests: Digests
-
-    @property
-    def head_bytes(self) -> int:
-        return len(self.header) + self.digests.nbytes
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return self.head_bytes + int(self.pieces.lengths.sum())
-
-    def runs(self, pieces: Ints) -> list[tuple[int, int, int, int]]:
-        return runs(self.pieces.starts[pieces], self.pieces.lengths[pieces])
-
-
-class Opened:
-    """An entry's file. `pieces` are numbers that rise."""
-
-    def __init__(self, entry: Entry, fd: int) -> None:
-        self.entry, self._fd = entry, fd
-
-    def table(self, pieces: Ints) -> Digests:
-        if not len(pieces):
-            return np.zeros(0, np.uint64)
-        first, count = int(pieces[0]), int(pieces[-1] - pieces[0]) + 1
-        found = bytes(8 * count)
-        with suppress(OSError):
-            found = os.pread(self._fd, 8 * count, len(self.entry.header) + 8 * first).ljust(8 * count, b"\0")
-        return np.frombuffer(found, "<u8")[pieces - first]
-
-    def holds(self, pieces: Ints) -> NDArray[np.bool_]:
-        return np.asarray(self.table(pieces) == self.entry.digests[pieces])
-
-    def has_room(self, pieces: Ints) -> NDArray[np.bool_]:
-        return np.asarray(self.table(pieces) != _ABSENT)
-
-    def map(self, start: int, stop: int, pieces: Ints) -> memoryview:
-        """Those bytes of the body, with the pieces in memory. Raises OSError where a later read would be killed."""
-        origin = self.entry.head_bytes + start
-        slack = origin % mmap.PAGESIZE
-        try:
-            mapping = mmap.mmap(self._fd, slack + stop - start, prot=mmap.PROT_READ, offset=origin - slack)
-        except ValueError:
-            raise OSError(errno.EIO, "it has been truncated") from None
-        for _, _, low, high in self.entry.runs(pieces):
-            low, high = (slack + low - start) // mmap.PAGESIZE * mmap.PAGESIZE, slack + high - start
-            try:
-                mapping.madvise(_MADV_POPULATE_READ, low, high - low)
-            except OSError as error:
-                if error.errno != errno.EINVAL:
-                    raise
-                mapping.madvise(mmap.MADV_WILLNEED, low, high - low)  # Before Linux 5.14.
-        return memoryview(mapping)[slack:]
-
-    def write(self, pieces: Ints, data: memoryview, start: int) -> None:
-        """`data` is the body from byte `start` on. Pieces for which no room was reserved are left out."""
-        pieces = pieces[self.has_room(pieces)]
-        for first, stop, low, high in self.entry.runs(pieces):
-            _write(self._fd, data[low - start : high - start], self.entry.head_bytes + low)
-            self._mark(pieces[first:stop], self.entry.digests[pieces[first:stop]])
-
-    def reserve(self, pieces: Ints) -> None:
-        for _, _, low, high in self.entry.runs(pieces):
-            os.posix_fallocate(self._fd, self.entry.head_bytes + low, high - low)
-        self._mark(pieces, np.full(len(pieces), _RESERVED, np.uint64))
-
-    def drop(self, pieces: Ints) -> None:
-        metrics.CACHE_DAMAGED_PIECES.inc(len(pieces))
-        _warn_once("the cache held damaged weights, which are dropped and fetched again; check its disk")
-        with suppress(OSError):
-            self._mark(pieces, np.full(len(pieces), _RESERVED, np.uint64))
-
-    def _mark(self, pieces: Ints, values: Digests) -> None:
-        for first, stop, low, _ in runs(pieces, np.ones_like(pieces)):
-            _write(self._fd, values[first:stop].astype("<u8").tobytes(), len(self.entry.header) + 8 * low)
+    return hashlib.sha256("\0".join([str(FORMAT), *parts]).encode(errors="surrogateescape")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -163,7 +63,7 @@ class Cache:
         folder = Path(os.environ.get("WEIGHTSYNC_CACHE") or default)
         with suppress(RuntimeError):
             return cls(folder.expanduser().absolute(), int(gib * 2**30))
-        _warn_once("this user has no home folder, so there is no cache; set WEIGHTSYNC_CACHE to a folder")
+        warn_once("this user has no home folder, so there is no cache; set WEIGHTSYNC_CACHE to a folder")
         return cls(folder, 0)
 
     @contextmanager
@@ -200,7 +100,7 @@ class Visit:
         try:
             yield
         except OSError as error:
-            _warn_once(
+            warn_once(
                 f"cannot use the cache in {self._folder}: {error.strerror}. Loads go on without it; "
                 "free some space, or set WEIGHTSYNC_CACHE to another folder"
             )
@@ -289,7 +189,7 @@ class Visit:
                 if does_fit:
                     self._allocate(entry, pieces)
                 else:
-                    _warn_once(
+                    warn_once(
                         f"the cache in {self._folder} has no room for all of a version, so the rest is downloaded at "
                         "each load; raise WEIGHTSYNC_CACHE_GIB, or free some of its disk"
                     )
@@ -309,9 +209,9 @@ class Visit:
         self.remove(entry.name)  # To shorten it would kill whoever has it mapped.
         fd = os.open(self._folder / entry.name, _CREATE | os.O_EXCL, 0o600)
         try:
-            _write(fd, entry.header.ljust(entry.head_bytes, b"\0"), 0)
-            os.ftruncate(fd, entry.nbytes)
-            Opened(entry, fd).reserve(pieces)
+            opened = Opened(entry, fd)
+            opened.lay_out()
+            opened.reserve(pieces)
         finally:
             os.close(fd)
 
@@ -358,9 +258,6 @@ class Visit:
         return fits
 
 
-_CREATE = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-
-
 class _Locks:
     """One owner of locks. Byte 0 is the ledger. A name has a byte for its pins, and then one for each piece."""
 
@@ -386,16 +283,4 @@ class _Locks:
 
 
 def _place(name: str) -> int:
-    return int(name_of(name)[:10], 16) + 1 << 22
-
-
-def _write(fd: int, data: Bytes, offset: int) -> None:
-    rest = memoryview(data)
-    while rest:
-        count = os.pwrite(fd, rest, offset)
-        rest, offset = rest[count:], offset + count
-
-
-@functools.lru_cache(64)
-def _warn_once(message: str) -> None:
-    logger.warning(message)
+    return (int(hashlib.sha256(name.encode()).hexdigest()[:10], 16) + 1) << 22

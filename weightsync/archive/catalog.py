@@ -10,14 +10,17 @@ from typing import Any, Self
 
 from weightsync.archive import format as form
 from weightsync.archive.cache import Cache, Visit, name_of
-from weightsync.archive.crowd import gather
-from weightsync.archive.format import File, Version
+from weightsync.archive.format import File, NewerFormat, Version
 from weightsync.archive.objects import Missing, Objects
+from weightsync.archive.parallel import gather
 from weightsync.errors import ArchiveError
 
 # How long the store has to answer what the cache could.
-GRACE_S = 2.0
+ANSWER_S = 2.0
+# Requests at once.
 WIDTH = 32
+# How many unreadable versions `newest` passes over.
+MAX_SKIPPED = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Catalog:
         self.fault = ""
         """Why the store's last answer was lacking, even if the cache gave one."""
         self._last: Record | None = None
-        self._doubt: Future[Any] | None = None
+        self._unanswered: Future[Any] | None = None
         """A question that the store left unanswered."""
 
     def newest(self) -> Record | None:
@@ -108,10 +111,10 @@ class Catalog:
 
     def _ask(self, question: Callable[[], Record | None], version: int | None) -> Record | None:
         """The store's word is final, since the archive may have been replaced."""
-        doubt, answer = self._doubt, Future[Record | None]()
-        if doubt and not doubt.done() and (spare := self._spare(version)):
-            return spare
-        patience_s = 0 if doubt and doubt.done() and doubt.exception() else GRACE_S
+        earlier, answer = self._unanswered, Future[Record | None]()
+        if earlier and not earlier.done() and (cached := self._from_cache(version)):
+            return cached
+        patience_s = 0 if earlier and earlier.done() and earlier.exception() else ANSWER_S
 
         def ask() -> None:
             try:
@@ -122,16 +125,16 @@ class Catalog:
                 answer.set_exception(error)
 
         threading.Thread(target=ask, name="weightsync-reader", daemon=True).start()
-        self._doubt = None
+        self._unanswered = None
         if not wait([answer], patience_s).done or answer.exception():
-            self._doubt = answer
-            if spare := self._spare(version):
+            self._unanswered = answer
+            if cached := self._from_cache(version):
                 if not answer.done():
                     self.fault = self.fault or f"{self._objects.url} does not answer"
-                return spare
+                return cached
         return answer.result()
 
-    def _spare(self, version: int | None) -> Record | None:
+    def _from_cache(self, version: int | None) -> Record | None:
         """That version, or the newest, if it is in the cache."""
         records = sorted(self._noted(version), key=lambda record: (record.epoch, record.version), reverse=True)
         return next(filter(self._is_cached, records), None)
@@ -150,7 +153,7 @@ class Catalog:
             for name in set(visit.notes(self._prefix)) - set(map(self._name, versions)):
                 visit.remove(name)
         faults = []
-        for version in versions[: WIDTH // 4]:
+        for version in versions[:MAX_SKIPPED]:
             try:
                 if listed[version] > form.MAX_MANIFEST_BYTES:
                     raise _Unreadable(f"{form.manifest_key(version)} is too large to be a manifest; remove it")
@@ -200,6 +203,8 @@ class Catalog:
             return None
         try:
             return Version.decode(data, version)
+        except NewerFormat as error:  # Not passed over, or a follower would stand still without a word.
+            raise NewerFormat(f"{self._objects.url}/{error}") from None
         except ArchiveError as error:
             raise _Unreadable(f"{self._objects.url}/{error}") from None
 

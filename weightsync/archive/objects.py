@@ -47,7 +47,7 @@ class _BadVariable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class Listed:
     key: str
     nbytes: int
     modified_s: float
@@ -111,16 +111,13 @@ class Objects:
             )
         return data
 
-    def size(self, key: str) -> int:
-        return self._call("read", key, lambda store: int(store.head(key)["size"]))
-
-    def list(self, folder: str = "") -> Sequence[Entry]:
+    def list(self, folder: str = "") -> Sequence[Listed]:
         """Every object under a folder, at any depth, by key. A folder that does not exist is empty."""
         try:
             found = self._call("list", folder, lambda store: store.list(folder.strip("/") or None).collect())
         except Missing:
             return []
-        entries = (Entry(each["path"], each["size"], each["last_modified"].timestamp()) for each in found)
+        entries = (Listed(each["path"], each["size"], each["last_modified"].timestamp()) for each in found)
         return sorted(entries, key=lambda entry: entry.key)
 
     def put(self, key: str, data: Buffer | Iterable[Buffer], *, nbytes: int = 0) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from weightsync._native import copies as records
 from weightsync._native.copies import DTYPES, ITEMSIZES, Copies
-from weightsync.archive import shares
-from weightsync.archive.format import Box, Pieces, Quant
-from weightsync.archive.shares import Cut
+from weightsync.archive import assignment
+from weightsync.archive.assignment import Cut
+from weightsync.archive.heads import Box, Pieces, Quant
 from weightsync.fp8 import Format
 from weightsync.manifest import Ints, Manifest
 from weightsync.plan.moves import Moves
@@ -69,7 +69,7 @@ def pack(rank: int, manifest: Manifest, share: Sequence[Cut]) -> list[Packing]:
         box = _box(manifest, cut)
         if not groups or box.nbytes > room or len(groups[-1]) == MAX_BOXES:
             groups.append([])
-            room = shares.FILE_BYTES
+            room = assignment.FILE_BYTES
         groups[-1].append((box, cut.rows[0]))
         room -= box.nbytes
     packings = []

@@ -12,13 +12,15 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from weightsync import metrics
-from weightsync.archive.cache import Cache, Entry, Visit, name_of
+from weightsync.archive.cache import Cache, Visit, name_of
 from weightsync.archive.catalog import Catalog, Record
-from weightsync.archive.crowd import gather
-from weightsync.archive.format import Box, DeltaHead, File, FullHead, Ints, Version
+from weightsync.archive.entries import Entry
+from weightsync.archive.fetcher import Fetcher, Layer, Loaded
+from weightsync.archive.format import File, Version
+from weightsync.archive.heads import Box, DeltaHead, FullHead, Ints
 from weightsync.archive.objects import Objects
-from weightsync.archive.settings import Archive, ArchiveLike
-from weightsync.archive.supply import Layer, Loaded, Supply
+from weightsync.archive.parallel import gather
+from weightsync.archive.settings import ArchiveLike, as_archive
 from weightsync.archive.target import Memory, Target
 from weightsync.archive.windows import Contents, Reading, Stage, Window, joined
 from weightsync.engine import Segments
@@ -60,7 +62,7 @@ class Reader:
     def __init__(
         self, archive: ArchiveLike, own: Manifest | None = None, *, use_cache: bool = True, patience_s: float = 30.0
     ) -> None:
-        self._objects = Objects(Archive.of(archive).url, patience_s=patience_s)
+        self._objects = Objects(as_archive(archive).url, patience_s=patience_s)
         self._cache = Cache.from_environment() if use_cache else Cache(Path(), 0)
         self._catalog = Catalog(self._objects, self._cache, self.is_cached)
         self._own = Manifest.of([], 0) if own is None else own
@@ -103,9 +105,9 @@ class Reader:
 
     def prefetch(self, record: Record, stop: threading.Event | None = None) -> None:
         """Brings what `load` will need into the cache, as far as that has room."""
-        with self._supplies(record, self._own, stop, offline=False) as (reading, supplies, width):
-            windows = [each for each in reading.all_windows if supplies[each.file].has_room(each.pieces)]
-            counts = gather(lambda each: supplies[each.file].feed(each.pieces), windows, width, stop)
+        with self._fetchers(record, self._own, stop, offline=False) as (reading, fetchers, width):
+            windows = [each for each in reading.all_windows if fetchers[each.file].has_room(each.pieces)]
+            counts = gather(lambda each: fetchers[each.file].feed(each.pieces), windows, width, stop)
         _count([each._replace(disk_bytes=0) for each in counts])
 
     def boxes(self, record: Record) -> list[Box]:
@@ -126,11 +128,11 @@ class Reader:
     def _load(
         self, record: Record, own: Manifest, memory: Memory, stop: threading.Event | None, *, offline: bool
     ) -> Loaded:
-        with self._supplies(record, own, stop, offline=offline) as (reading, supplies, width):
+        with self._fetchers(record, own, stop, offline=offline) as (reading, fetchers, width):
 
             def fill(windows: Sequence[Window], target: Target) -> list[Loaded]:
                 def one(window: Window) -> Loaded:
-                    return supplies[window.file].feed(window.pieces, partial(target.digest_and_store, window.copies))
+                    return fetchers[window.file].feed(window.pieces, partial(target.digest_and_store, window.copies))
 
                 count = min(MAX_JOINED, len(windows) // (4 * width)) if offline else 0
                 return gather(one, joined(windows, count) if count > 1 else windows, width, stop)
@@ -142,9 +144,9 @@ class Reader:
         return _count(counts)
 
     @contextmanager
-    def _supplies(
+    def _fetchers(
         self, record: Record, own: Manifest, stop: threading.Event | None, *, offline: bool
-    ) -> Iterator[tuple[Reading, dict[int, Supply], int]]:
+    ) -> Iterator[tuple[Reading, dict[int, Fetcher], int]]:
         """The plan, each file that it reads, and how many windows to read at once."""
         with self._cache.visit() as visit:
             try:
@@ -162,8 +164,8 @@ class Reader:
                     self._catalog.note(visit, record)
                     if lacking:
                         visit.reserve(lacking)
-                supplies = {file: Supply(layers[file], visit, None if offline else self._objects) for file in pieces}
-                yield reading, supplies, REMOTE_WIDTH if lacking else min(DISK_WIDTH, len(os.sched_getaffinity(0)))
+                fetchers = {file: Fetcher(layers[file], visit, None if offline else self._objects) for file in pieces}
+                yield reading, fetchers, REMOTE_WIDTH if lacking else min(DISK_WIDTH, len(os.sched_getaffinity(0)))
             except ArchiveError:
                 self._catalog.forget()
                 raise

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from weightsync.archive import format as form
 from weightsync.archive.format import Version
-from weightsync.archive.objects import Entry, Objects
+from weightsync.archive.objects import Listed, Objects
 from weightsync.archive.settings import Archive
 from weightsync.archive.writer import commit
 from weightsync.errors import ArchiveError, Superseded
@@ -32,14 +32,14 @@ class Folder(NamedTuple):
 class Inventory:
     versions: list[int]
     """Those that have a manifest, rising."""
-    folders: dict[Folder, dict[str, Entry]]
+    folders: dict[Folder, dict[str, Listed]]
     """The objects of each, by name."""
 
     @classmethod
     def of(cls, objects: Objects) -> Self:
         listed = (form.version_of(entry.key) for entry in objects.list(form.VERSIONS))
         versions = sorted(version for version in listed if version)
-        folders: dict[Folder, dict[str, Entry]] = {}
+        folders: dict[Folder, dict[str, Listed]] = {}
         for entry in objects.list(form.DATA):
             if found := form.folder_of(entry.key):
                 folders.setdefault(Folder(*found), {})[entry.key.split("/", 2)[-1]] = entry

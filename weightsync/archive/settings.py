@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 MAX_CHAIN = 1024
 
@@ -17,20 +17,19 @@ def check_slashes(address: str, error: type[Exception]) -> None:
 
 @dataclass(frozen=True, init=False)
 class Archive:
-    """`url` is s3://, gs://, az:// or file://, or the path of a folder.
-
-    A trainer keeps the newest `keep` versions and those that they are built on; None keeps all. One stored version in
-    `full_every` is full, and the others are deltas. The data of a version outlives its removal by `grace` seconds, for
-    readers that have begun. A receiver uses only `url`.
-    """
+    """Where versions are stored, and which a trainer keeps. A plain URL or path stands for one with the defaults."""
 
     url: str
+    """An s3://, gs://, az:// or file:// URL. A folder may be given as a path. A receiver uses nothing else."""
     keep: int | None
+    """How many of the newest versions stay, with those that they are deltas on. None keeps all."""
     full_every: int
+    """One stored version in so many is full, and the others are deltas."""
     grace: float
+    """The seconds for which a removed version's data stays, for readers that have begun."""
 
     def __init__(
-        self, url: str | os.PathLike[str], keep: int | None = 8, full_every: int = 16, grace: float = 900.0
+        self, url: str | os.PathLike[str], *, keep: int | None = 8, full_every: int = 16, grace: float = 900.0
     ) -> None:
         if not isinstance(url, str | os.PathLike):
             raise TypeError(f"archive is a {type(url).__name__}; give a URL, a path or a weightsync.Archive")
@@ -49,10 +48,6 @@ class Archive:
         object.__setattr__(self, "full_every", full_every)
         object.__setattr__(self, "grace", float(grace))
 
-    @classmethod
-    def of(cls, value: "Self | str | os.PathLike[str]") -> Self:
-        return value if isinstance(value, Archive) else cls(value)
-
     def __repr__(self) -> str:  # Credentials that were put in the URL must not reach a log.
         scheme, _, rest = self.url.partition("?")[0].partition("://")
         url = f"{scheme}://{rest if scheme == 'file' else rest.rpartition('@')[2]}"
@@ -60,3 +55,7 @@ class Archive:
 
 
 ArchiveLike: TypeAlias = Archive | str | os.PathLike[str]
+
+
+def as_archive(value: ArchiveLike) -> Archive:
+    return value if isinstance(value, Archive) else Archive(value)

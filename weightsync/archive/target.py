@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from weightsync._native import kernels
 from weightsync._native.copies import Copies
-from weightsync.archive import format as form
-from weightsync.archive.crowd import Stopped
-from weightsync.archive.format import Digests
-from weightsync.archive.supply import Span
+from weightsync.archive import heads
+from weightsync.archive.fetcher import Span
+from weightsync.archive.heads import Digests
+from weightsync.archive.parallel import Stopped
 from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpus
-from weightsync.engine.region import as_segments
+from weightsync.engine.memory import as_segments
 
 if TYPE_CHECKING:
     import torch
@@ -48,7 +48,7 @@ class Target:
             self.store(copies, span.body)
             return found
         with self._permit():
-            return form.digests(span.data, span.places, span.lengths, self._located(copies, span.body))
+            return heads.digests(span.data, span.places, span.lengths, self._located(copies, span.body))
 
     def close(self) -> None:
         with self._changed:

@@ -11,7 +11,7 @@ import numpy as np
 
 from weightsync import fp8
 from weightsync._native.copies import COPY, DTYPES, ITEMSIZES, Copies
-from weightsync.archive.format import PIECE_BYTES, FullHead
+from weightsync.archive.heads import PIECE_BYTES, FullHead
 from weightsync.manifest import Entry, Ints, Manifest, Mask
 from weightsync.plan import Planner
 from weightsync.plan.arrays import changes, ranges, row_products, widen

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from weightsync._native import deltas, kernels
 from weightsync.archive import format as form
-from weightsync.archive.format import PIECE_BYTES, Bytes, DeltaHead, Digests, File, FullHead, Version
+from weightsync.archive import heads
+from weightsync.archive.assignment import assign
+from weightsync.archive.format import Bytes, File, Version
+from weightsync.archive.heads import PIECE_BYTES, DeltaHead, Digests, FullHead
 from weightsync.archive.objects import PART_BYTES, Exists, Objects
 from weightsync.archive.packing import Packing, pack
-from weightsync.archive.shares import share_out
 from weightsync.layout import Layout
 from weightsync.plan import Sources
 from weightsync.shard import Shard, with_scales
@@ -42,7 +44,7 @@ class Body:
             found = np.empty(len(pieces), np.uint64)
             for first in range(0, len(pieces), _BATCH):
                 batch = slice(first, first + _BATCH)
-                found[batch] = form.digests(self.data.data, pieces.starts[batch], pieces.lengths[batch])
+                found[batch] = heads.digests(self.data.data, pieces.starts[batch], pieces.lengths[batch])
                 pace(0)
             self.digests = found
         return self.digests
@@ -116,7 +118,7 @@ def write_files(
 
 def _bodies(ranks: Sequence[Iterable[Shard]]) -> Iterator[Body]:
     layouts = [Layout.mirrored(with_scales(shards)) for shards in ranks]
-    shares = share_out(Sources([layout.manifest for layout in layouts]))
+    shares = assign(Sources([layout.manifest for layout in layouts]))
     for rank, (layout, share) in enumerate(zip(layouts, shares, strict=True)):
         addresses, _, pointers = layout.table()
         for packing in pack(rank, layout.manifest, share):
@@ -130,7 +132,7 @@ def _delta(body: Body, base: Body, pace: Pace) -> tuple[bytes, list[Bytes]]:
     pieces, digests = body.packing.pieces, body.digested(pace)
     changed = np.flatnonzero(digests != base.digested(pace))
     base.digests = None
-    stored = np.full(len(pieces), form.digest(b""), np.uint64)
+    stored = np.full(len(pieces), heads.digest(b""), np.uint64)
     lengths, parts = np.zeros(len(pieces), np.int64), list[Bytes]()
     scans = deltas.Copies(body.packing.scans(body.data.ctypes.data)) if len(changed) else None
     baselines = base.data.ctypes.data + pieces.starts
@@ -141,7 +143,7 @@ def _delta(body: Body, base: Body, pace: Pace) -> tuple[bytes, list[Bytes]]:
         if patches and len(patches[0]) < length:
             [patch] = patches
             parts.append(patch)
-            stored[piece], lengths[piece] = form.digest(patch), len(patch)
+            stored[piece], lengths[piece] = heads.digest(patch), len(patch)
         else:
             parts.append(body.data.data[start : start + length])
             stored[piece], lengths[piece] = digests[piece], length

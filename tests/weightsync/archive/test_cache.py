@@ -17,8 +17,9 @@ from safetensors.torch import load_file, save_file
 from tests.archives import NBYTES, Rank, rows, store, weights
 from tests.workers import WorkerLost
 from weightsync import ArchiveError, shards
-from weightsync.archive import cache, windows
-from weightsync.archive.format import PIECE_BYTES, manifest_key
+from weightsync.archive import cache, entries, windows
+from weightsync.archive.format import manifest_key
+from weightsync.archive.heads import PIECE_BYTES
 from weightsync.archive.objects import Objects
 from weightsync.archive.reader import Reader
 from weightsync.archive.target import Target
@@ -29,7 +30,7 @@ WAIT_S = 120
 
 @pytest.fixture
 def url(tmp_path):
-    cache._warn_once.cache_clear()
+    entries.warn_once.cache_clear()
     return tmp_path / "archive"
 
 
@@ -184,7 +185,7 @@ def test_the_processes_of_a_host_download_each_piece_once(url, cache_folder, wor
 
 def die_in_a_download(url, folder):
     os.environ["WEIGHTSYNC_CACHE"] = str(folder)
-    cache.Opened.write = lambda *_: os._exit(9)
+    entries.Opened.write = lambda *_: os._exit(9)
     Rank(url).load(1)
 
 

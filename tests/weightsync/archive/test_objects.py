@@ -25,7 +25,7 @@ def test_objects_are_written_listed_read_and_deleted(archive_url):
     with pytest.raises(Exists):
         objects.create("versions/1", b"two")
     assert [(entry.key, entry.nbytes) for entry in objects.list()] == [("data/a/b", len(data)), ("versions/1", 3)]
-    assert (objects.get("data/a/b"), objects.get("versions/1"), objects.size("versions/1")) == (data, b"one", 3)
+    assert (objects.get("data/a/b"), objects.get("versions/1")) == (data, b"one")
     assert objects.get_range("data/a/b", 7, 70_000) == data[7:70_000]
     for start in (1, 3, 9):
         with pytest.raises(ArchiveError, match=r"versions/1.* truncated"):

@@ -10,8 +10,8 @@ from tests import fp8_shards
 from tests.archives import NBYTES, Rank, nudged, rows, store, weights
 from tests.stored import bits
 from weightsync import PlanError, Shard, shards
-from weightsync.archive import shares, windows
-from weightsync.archive.format import PIECE_BYTES, STORED_DTYPES
+from weightsync.archive import assignment, windows
+from weightsync.archive.heads import PIECE_BYTES, STORED_DTYPES
 from weightsync.archive.objects import Objects
 from weightsync.archive.reader import Reader
 from weightsync.archive.writer import write_version
@@ -47,7 +47,7 @@ def test_it_follows_a_chain_by_its_deltas(archive_url):
 def test_random_layouts_and_casts(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     monkeypatch.setattr(windows, "WINDOW_BYTES", rng.choice([1, 3, 128]) * PIECE_BYTES)
-    monkeypatch.setattr(shares, "FILE_BYTES", rng.choice([300_000, 1 << 30]))
+    monkeypatch.setattr(assignment, "FILE_BYTES", rng.choice([300_000, 1 << 30]))
     shapes = {"flat": (200_003,), "wide": (7, 70_001), "experts": (5, 211, 307), "tiny": (3, 2), "scalar": ()}
     history = [weights(seed, shapes)]
     history += [nudged(history[0], 1)]
@@ -139,7 +139,7 @@ def test_a_rank_fetches_only_its_own_bytes(archive_url, monkeypatch):
 
 def test_a_large_version_is_read_from_the_disk_in_joined_windows(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_BYTES", PIECE_BYTES)
-    monkeypatch.setattr(shares, "FILE_BYTES", 600_000)
+    monkeypatch.setattr(assignment, "FILE_BYTES", 600_000)
     monkeypatch.setattr("weightsync.archive.reader.DISK_WIDTH", 1)
     history, rank = store(tmp_path), Rank(tmp_path)
     rank.load(1)

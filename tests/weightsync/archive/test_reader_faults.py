@@ -11,11 +11,13 @@ import pytest
 
 import weightsync as ws
 from tests.archives import NBYTES, Rank, store, weights
+from tests.channels import eventually
 from weightsync import ArchiveError
-from weightsync.archive import reader, windows
-from weightsync.archive.crowd import Stopped
-from weightsync.archive.format import PIECE_BYTES, manifest_key
+from weightsync.archive import cache, reader, windows
+from weightsync.archive.format import manifest_key
+from weightsync.archive.heads import PIECE_BYTES
 from weightsync.archive.objects import Objects
+from weightsync.archive.parallel import Stopped
 
 DAMAGES = {
     "head": lambda data: data[:20] + b"?" + data[21:],
@@ -49,6 +51,25 @@ def test_the_newest_is_the_last_whose_manifests_are_sound(tmp_path, text):
     assert rank.reader.newest().version == 1
     with pytest.raises(ArchiveError, match=f"{manifest_key(2)} is damaged"):
         rank.load(3)
+
+
+def test_a_newer_format_is_refused_by_name_and_not_passed_over(tmp_path):
+    store(tmp_path)
+    rank, refusal = Rank(tmp_path), "has format 2, and this release reads format 1; upgrade"
+    (tmp_path / manifest_key(2)).write_bytes(b'{"format": 2, "files": "of another kind"}')
+    for ask in rank.reader.newest, lambda: rank.reader.record(2):
+        with pytest.raises(ArchiveError, match=refusal):
+            ask()
+    rank.load(1)
+    assert rank.reader.newest().version == 1  # From the cache, and with the reason, which a follower logs.
+    assert eventually(lambda: refusal in rank.reader.fault)
+
+
+def test_the_cache_of_another_format_is_not_read(tmp_path, monkeypatch):
+    store(tmp_path)
+    Rank(tmp_path).load(1)
+    monkeypatch.setattr(cache, "FORMAT", cache.FORMAT + 1)
+    assert Rank(tmp_path).load(1) == (0, NBYTES)
 
 
 def test_a_stopped_load_writes_nothing_when_its_download_arrives(tmp_path, monkeypatch):

@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 from tests import stored
 from weightsync import BlockFP8, PlanError, Shard, shards
-from weightsync.archive import shares
-from weightsync.archive.format import STORED_DTYPES
+from weightsync.archive import assignment
+from weightsync.archive.heads import STORED_DTYPES
 from weightsync.archive.objects import Exists, Objects
 from weightsync.archive.writer import commit, write_version
 
@@ -45,7 +45,7 @@ def nbytes(manifest):
 
 @pytest.mark.parametrize("file_bytes", [1 << 30, 50_000])
 def test_every_dtype_is_stored_once_and_patched_exactly(tmp_path, monkeypatch, file_bytes):
-    monkeypatch.setattr(shares, "FILE_BYTES", file_bytes)
+    monkeypatch.setattr(assignment, "FILE_BYTES", file_bytes)
     store, first, second = Objects(tmp_path), model(), model()
     for name in STORED_DTYPES:
         second[name].view(torch.uint8)[::3, ::97] ^= 1
@@ -84,7 +84,7 @@ def test_names_are_aliases_only_if_tied_on_every_rank(tmp_path):
 
 
 def test_fp8_keeps_its_format_and_scales_and_is_cut_between_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(shares, "FILE_BYTES", 1000)
+    monkeypatch.setattr(assignment, "FILE_BYTES", 1000)
     values, scales = noise((40, 48), torch.float8_e4m3fn), torch.rand(5, 3)
     manifest = write_version(Objects(tmp_path), 1, [[Shard("w", values, quant=BlockFP8(scales, (8, 16), True))]])
     stored.assert_holds(tmp_path, 1, {"w": values, "w_scale_inv": scales})

@@ -24,7 +24,7 @@ from tests import archives, stored
 from tests.channels import PATIENCE_S, assert_same_bits, eventually, split, trained
 from tests.weightsync.weights.reference import saved, tiny
 from weightsync.archive import export as exporting
-from weightsync.archive.format import STORED_DTYPES
+from weightsync.archive.heads import STORED_DTYPES
 from weightsync.archive.objects import Objects
 from weightsync.archive.reader import Reader
 from weightsync.archive.writer import write_version

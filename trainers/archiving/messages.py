@@ -3,15 +3,12 @@
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weightsync.archive.format import File
 from weightsync.channel.station import FAREWELL_S, Station
-from weightsync.engine import Link
-from weightsync.errors import WeightSyncError
 from weightsync.protocol.messages import Count, Peer
 
 logger = logging.getLogger(__name__)
@@ -74,14 +71,13 @@ def listen(station: Station, prefix: bytes, kind: type[Message], receive: Callab
     station.listen(prefix, parse)
 
 
-class Courier:
+class Repeater:
     """Sends a state to some peers whenever there is news, and at every beat."""
 
     def __init__(self, station: Station, peers: Sequence[Peer], prefix: bytes, state: Callable[[], BaseModel]) -> None:
         self._station, self._peers, self._prefix, self._state = station, peers, prefix, state
-        self._lines: dict[int, tuple[Link, Future[None], float]] = {}
         self._news, self._is_stopping = threading.Event(), False
-        self._thread = threading.Thread(target=self._run, name="weightsync-archive-mail", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="weightsync-archive-news", daemon=True)
         if peers:
             self._thread.start()
 
@@ -89,11 +85,11 @@ class Courier:
         self._news.set()
 
     def stop(self) -> None:
-        """After sending once more."""
+        """After sending once more. The station lets that out when it closes."""
         self._is_stopping = True
         self._news.set()
         if self._peers:
-            self._thread.join(2 * FAREWELL_S)
+            self._thread.join(FAREWELL_S)
 
     def _run(self) -> None:
         station, sequence, is_last = self._station, 0, False
@@ -104,24 +100,4 @@ class Courier:
             state = self._state().model_copy(update={"key": station.engine.mailbox.key, "sequence": sequence})
             data = self._prefix + state.model_dump_json().encode()
             for peer in self._peers:
-                try:
-                    self._send(peer, data)
-                except WeightSyncError as error:
-                    logger.debug("cannot reach a trainer rank: %s", error)
-        wait([sent for _, sent, _ in self._lines.values()], FAREWELL_S)
-
-    def _send(self, peer: Peer, data: bytes) -> None:
-        """A link that has been stuck for long is replaced, which bounds what it queues."""
-        node = self._station.node
-        link, sent, since = self._lines.pop(peer.key, (None, None, node.now))
-        if sent and sent.done():
-            since = node.now
-        if link and (link.broken.done() or node.now - since > node.timeout_s / 2):
-            link.close()
-            link, since = None, node.now
-        link = link or self._station.engine.connect(peer)
-        try:
-            self._lines[peer.key] = link, link.send(data), since
-        except WeightSyncError:
-            link.close()
-            raise
+                station.send(peer, data)

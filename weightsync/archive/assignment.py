@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weightsync._native.copies import DTYPES, ITEMSIZES
-from weightsync.archive.format import STORED_DTYPES
+from weightsync.archive.heads import STORED_DTYPES
 from weightsync.errors import PlanError
 from weightsync.fp8 import Format
 from weightsync.manifest import Ints, Manifest
@@ -29,8 +29,8 @@ class Cut(NamedTuple):
     size: tuple[int, ...]
 
 
-def share_out(sources: Sources) -> list[list[Cut]]:
-    """For each rank, what it stores. Each team shares the cells that it holds by bytes."""
+def assign(sources: Sources) -> list[list[Cut]]:
+    """Each rank's *share*: what it stores. A team divides the cells that it holds by bytes."""
     _check(sources)
     leaders = _leaders(sources)
     is_leader = leaders[sources.tensors] == sources.tensors

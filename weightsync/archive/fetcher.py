@@ -8,11 +8,13 @@ import numpy as np
 
 from weightsync._native import copies as records
 from weightsync._native import deltas, kernels
-from weightsync.archive import format as form
-from weightsync.archive.cache import Entry, Opened, Visit, runs
-from weightsync.archive.crowd import gather
-from weightsync.archive.format import Digests, Ints
+from weightsync.archive import heads
+from weightsync.archive.cache import Visit
+from weightsync.archive.entries import Entry, Opened, runs
+from weightsync.archive.format import damaged
+from weightsync.archive.heads import Digests, Ints
 from weightsync.archive.objects import Objects
+from weightsync.archive.parallel import gather
 from weightsync.errors import ArchiveError
 
 # Requests at once for one window, which has one for each delta and for each run of pieces.
@@ -52,7 +54,7 @@ class Span(NamedTuple):
         return int(np.frombuffer(self.data, np.uint8).ctypes.data) - self.start
 
     def digests(self) -> Digests:
-        return form.digests(self.data, self.places, self.lengths)
+        return heads.digests(self.data, self.places, self.lengths)
 
 
 Use = Callable[[Span], Digests]
@@ -66,7 +68,7 @@ class _Request(NamedTuple):
     stop: int
 
 
-class Supply:
+class Fetcher:
     """With no `objects` it is offline, and needs only the last layer. Any thread may call."""
 
     def __init__(self, layers: Sequence[Layer], visit: Visit, objects: Objects | None) -> None:
@@ -146,7 +148,7 @@ class Supply:
             def copy(source: Span) -> Digests:
                 _, _, lows, highs = np.array(entry.runs(pieces)).T
                 copies = records.contiguous(source.body + lows, span.body + lows, highs - lows)
-                return form.digests(source.data, source.places, source.lengths, copies)
+                return heads.digests(source.data, source.places, source.lengths, copies)
 
             return self._cached(opened, pieces, copy)[1]
 
@@ -170,9 +172,8 @@ class Supply:
         assert self._objects
         key, reason = self._layers[-1].key, "its patches do not fit the version before it"
         for (layer, pieces, start, _), answer in zip(requests, answers, strict=True):
-            found = form.digests(answer, layer.starts[pieces] - start, layer.lengths[pieces])
+            found = heads.digests(answer, layer.starts[pieces] - start, layer.lengths[pieces])
             if len(wrong := pieces[found != layer.digests[pieces]]):
                 key, reason = layer.key, f"piece {wrong[0]} does not have its digest"
                 break
-        where = f"{self._objects.url}/{key}"
-        return ArchiveError(f"{where} is damaged: {reason}. Restore it from a copy, or use another version.")
+        return damaged(f"{self._objects.url}/{key}", reason)
