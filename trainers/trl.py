@@ -5,28 +5,33 @@ replaced here is private to TRL, and tested with 1.20 and 1.21.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
-from inspect import signature
 from typing import Any, Protocol, TypeVar, cast
 from unittest.mock import DEFAULT, patch
 
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from weightsync.archive.settings import ArchiveLike
+from weightsync.channel.store import StoreLike
 from weightsync.errors import PlanError, TransportError, WeightSyncError
+from weightsync.trainers.deltas.scans import Delta
+from weightsync.trainers.renaming import Rename
 from weightsync.trainers.sender import Sender, SyncReport
 
-_Kind = TypeVar("_Kind", bound=Trainer)
+__all__ = ["synced"]
+
+TrainerT = TypeVar("TrainerT", bound=Trainer)
 
 
-class _Follower(Protocol):
-    """What is used of `weightsync.rollout.vllm.Follower`."""
+class Follower(Protocol):
+    """What is used of `weightsync.rollout.vllm.Follower`, which the trainer's side may not import."""
 
-    replica: str
-
+    @property
+    def replica(self) -> str: ...
     @property
     def version(self) -> int: ...
     def swap(self, min_version: int) -> int: ...
@@ -34,36 +39,60 @@ class _Follower(Protocol):
 
 
 def synced(
-    kind: type[_Kind], channel: str = "default", *, follower: Callable[..., _Follower] | None = None, **options: Any
-) -> type[_Kind]:
-    """A subclass of a trainer class, such as `GRPOTrainer`, that sends its weights on `channel`.
+    trainer_class: type[TrainerT],
+    channel: str = "default",
+    *,
+    follower: Callable[..., Follower] | None = None,
+    store: StoreLike = None,
+    transport: str | Sequence[str] = "auto",
+    min_replicas: int = 1,
+    timeout: float = 60.0,
+    rename: Rename | None = None,
+    verify: bool = False,
+    delta: Delta = "auto",
+    archive: ArchiveLike | None = None,
+) -> type[TrainerT]:
+    """A subclass of `trainer_class`, such as `GRPOTrainer`, that sends its weights on `channel`.
 
     `train()` syncs before the first generation, after each optimizer step and at its end, and then closes the channel.
-    `options` are the `Sender`'s, and the trainer's `sync_report` is that of the last sync.
+    The trainer's `sync_report` is the last sync's `SyncReport`.
 
     If TRL generates with a vLLM server, `follower` is `weightsync.rollout.vllm.Follower` or a `partial` of it. The main
-    process makes one for that server, and each sync ends only when the server has swapped.
+    process makes one for that server, and each sync ends only when the server has swapped. The other arguments are
+    `Sender`'s.
     """
-    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
-        raise TypeError(f"got {kind!r}; give the trainer's class, as in synced(GRPOTrainer)(model, ...)")
-    signature(Sender).bind(None, channel, **options)  # A misspelt option shows now, not after the model has loaded.
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise TypeError(f"got {trainer_class!r}; give the trainer's class, as in synced(GRPOTrainer)(model, ...)")
+    make_sender = partial(
+        Sender,
+        channel=channel,
+        store=store,
+        transport=transport,
+        min_replicas=min_replicas,
+        timeout=timeout,
+        rename=rename,
+        verify=verify,
+        delta=delta,
+        archive=archive,
+    )
     members = {
-        "_make_sender": staticmethod(partial(Sender, channel=channel, **options)),
-        "_make_follower": follower and staticmethod(partial(follower, channel=channel, store=options.get("store"))),
+        "_make_sender": staticmethod(make_sender),
+        "_make_follower": follower and staticmethod(partial(follower, channel=channel, store=store)),
     }
-    is_async = any(base.__name__ == "AsyncGRPOTrainer" for base in kind.__mro__)
+    is_async = any(base.__name__ == "AsyncGRPOTrainer" for base in trainer_class.__mro__)
     if is_async:
-        _require(kind, "_sync_weight_merged", "_init_lora_sync")
-    return cast(type[_Kind], type(kind.__name__, (_AsyncSynced if is_async else _Synced, kind), members))
+        _require(trainer_class, "_sync_weight_merged", "_init_lora_sync")
+    bases = (_AsyncSynced if is_async else _Synced, trainer_class)
+    return cast(type[TrainerT], type(trainer_class.__name__, bases, members))
 
 
 class _Synced(Trainer):
     """For a trainer that generates between its steps, or leaves that to others."""
 
     _make_sender: Callable[[Any], Sender]
-    _make_follower: Callable[[str], _Follower] | None
+    _make_follower: Callable[[str], Follower] | None
     _sender: Sender | None = None
-    _follower: _Follower | None = None
+    _follower: Follower | None = None
     _server_url: str | None = None  # Only the main process talks to vLLM.
     sync_report: SyncReport | None = None
 
@@ -166,7 +195,7 @@ class _Throughout(_AtTheEnd):
         self._sync()
 
 
-def _sync_and_swap(sync: Callable[[], SyncReport], follower: _Follower) -> SyncReport:
+def _sync_and_swap(sync: Callable[[], SyncReport], follower: Follower) -> SyncReport:
     """The swap waits beside the sync, as mode="inplace" needs. Closing the follower ends the wait of either."""
 
     def swap(version: int) -> None:

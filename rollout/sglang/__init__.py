@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from weightsync.rollout.sglang.follower import Follower
 
-__all__ = ["Follower", "register"]
+__all__ = ["Follower"]
 
 HANDLER = "weightsync"
 

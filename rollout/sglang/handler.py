@@ -10,34 +10,21 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import BaseModel
-
 from weightsync import errors
 from weightsync.channel.directory import Directory
 from weightsync.channel.store import StoreDown, open_store
+from weightsync.rollout.following.messages import Answer, Settings
 from weightsync.rollout.sglang import HANDLER
 from weightsync.rollout.traced import TracedReceiver
 
 _RETRY_S = 0.1
 
 
-class Notice(BaseModel):
+class Notice(Answer):
     """What the store has under `key(replica)`."""
 
-    version: int = 0
-    step: int | None = None
-    ready: int = 0
-    """The newest version that has become whole."""
     failures: int = 0
-    """How many waits for a newer one have failed. The last raised a `kind` with `text`."""
-    kind: str = "WeightSyncError"
-    text: str = ""
-
-    def error(self) -> errors.WeightSyncError:
-        if self.kind == "PlanError":
-            return errors.PlanError(self.text.splitlines())
-        error: errors.WeightSyncError = getattr(errors, self.kind, errors.WeightSyncError)(self.text)
-        return error
+    """How many waits for a newer version than `ready` have failed. The error is the last one's."""
 
 
 def key(replica: str) -> str:
@@ -59,17 +46,19 @@ def handle(context: Any, payload: dict[str, Any]) -> None:
 
 
 class _Rank:
-    def __init__(self, runner: Any, rank: int, world_size: int, **options: Any) -> None:
+    def __init__(
+        self, runner: Any, rank: int, world_size: int, checkpoint: str | None, padded: list[str], **given: Any
+    ) -> None:
         if import_module("sglang.srt.runtime_context").get_parallel().pp_size > 1:
             raise errors.PlanError("pipeline stages do not share the outcome of an update; start SGLang with pp_size=1")
         if runner.server_args.enable_eplb:
             raise errors.PlanError("rebalancing moves experts away from where versions land; turn enable_eplb off")
-        if isinstance(options["transport"], list):
-            options["transport"] = tuple(options["transport"])
-        checkpoint = options.pop("checkpoint") or runner.model_config.model_path
-        self._directory = Directory(open_store(options["store"], options["timeout"]), options["channel"])
-        self._receiver = TracedReceiver(runner.model, checkpoint, rank=rank, world_size=world_size, **options)
-        self._receiver.lends_weights = False  # SGLang repacks them after each update.
+        settings, checkpoint = Settings(**given), checkpoint or runner.model_config.model_path
+        self._directory = Directory(open_store(settings.store, settings.timeout), settings.channel)
+        keywords = settings.keywords() | {"lend_weights": False}  # SGLang repacks them after each update.
+        self._receiver = TracedReceiver(
+            runner.model, checkpoint, rank=rank, world_size=world_size, padded=padded, **keywords
+        )
         self._key = key(self._receiver.replica) if rank == 0 else None
         self._notice, self._lock, self._closed = Notice(), threading.Lock(), threading.Event()
         try:
@@ -77,7 +66,7 @@ class _Rank:
         except BaseException:
             self._receiver.close()
             raise
-        if self._key and options["follow"]:
+        if self._key and settings.follow:
             threading.Thread(target=self._watch, name="weightsync-sglang", daemon=True).start()
 
     def swap(self, **arguments: Any) -> None:
@@ -96,8 +85,9 @@ class _Rank:
             try:
                 self._publish(ready=self._receiver.wait(self._notice.ready + 1))
             except errors.WeightSyncError as error:
+                failed = self._notice.failing(error)
                 with suppress(StoreDown):
-                    self._publish(failures=self._notice.failures + 1, kind=type(error).__name__, text=str(error))
+                    self._publish(failures=failed.failures + 1, kind=failed.kind, text=failed.text)
                 self._closed.wait(_RETRY_S)
 
     def _publish(self, **changes: object) -> None:

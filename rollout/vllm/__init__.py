@@ -1,7 +1,8 @@
 """weightsync as a weight-transfer backend of vLLM. See docs/vllm.md.
 
 A `Follower` drives the engine from outside (`controls`). Each worker runs a `backend`, which lists the `checkpoint`,
-asks vLLM for its `plan`, and runs vLLM's `reload` around a Receiver's swap. Answers come back as a `notice`.
+asks vLLM for its `plan`, and runs vLLM's `reload` around a Receiver's swap. The two exchange `messages`.
+`local` and `actor` run an engine for the RL job and the benchmark.
 
 Every vLLM process imports this file, whether or not it uses weightsync, so it imports nothing.
 """
@@ -10,12 +11,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from weightsync.rollout.vllm.aio import AsyncFollower
-    from weightsync.rollout.vllm.follower import Follower
+    from weightsync.rollout.vllm.follower import AsyncFollower, Follower
 
-__all__ = ["AsyncFollower", "Follower", "register"]
-
-_LAZY = {"AsyncFollower": "aio", "Follower": "follower"}
+__all__ = ["AsyncFollower", "Follower"]
 
 
 def register() -> None:
@@ -29,6 +27,6 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> object:
-    if name not in _LAZY:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_module(f"{__name__}.follower"), name)

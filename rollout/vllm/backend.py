@@ -14,8 +14,8 @@ from weightsync.errors import PlanError, WeightSyncError
 from weightsync.fp8 import Format
 from weightsync.protocol.messages import Failure
 from weightsync.rollout.receiver import Receiver
-from weightsync.rollout.vllm import checkpoint, internals, notice
-from weightsync.rollout.vllm.notice import Join, Load, Notice
+from weightsync.rollout.vllm import checkpoint, internals, messages
+from weightsync.rollout.vllm.messages import Join, Load, Notice
 from weightsync.rollout.vllm.plan import Plan
 from weightsync.rollout.vllm.reload import Reload, is_torn, mark_torn
 from weightsync.weights import Watch
@@ -174,10 +174,12 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
         failure, self._ready = None, 0
         try:
             work()
-        except Exception as error:
+        except WeightSyncError as error:
             failure = error
-            if not isinstance(error, WeightSyncError):
-                logger.exception("vLLM's worker failed")
+        except Exception as error:
+            logger.exception("vLLM's worker failed")
+            worker = internals.get_world_group().rank_in_group
+            failure = WeightSyncError(f"vLLM's worker {worker} failed with {type(error).__name__}: {error}")
         is_inplace = self._receiver is not None and self._receiver.mode == "inplace"
         mine = Notice(
             groups=self._place()[1],
@@ -189,7 +191,7 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
             is_asleep=internals.are_weights_asleep(),
             is_open=self._is_open,
         )
-        answer = mine.failing(failure, internals.get_world_group().rank_in_group) if failure else mine
+        answer = mine.failing(failure) if failure else mine
         for axis in self._axes():
             answers = [answer] * axis.world_size
             torch.distributed.all_gather_object(answers, answer, group=axis.cpu_group)
@@ -201,7 +203,7 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
         if join and self._rank() == 0:
             try:
                 self._directory = self._directory or Directory(open_store(join.store, join.timeout), join.channel)
-                self._key = notice.key(join.replica, self._place()[0])
+                self._key = messages.key(join.replica, self._place()[0])
                 self._directory.set(self._key, answer.model_copy(update={"call": call}))
                 self._directory.get(self._key, Notice)  # A TCPStore's `set` returns before others can read the value.
             except (WeightSyncError, TypeError, ValueError) as error:  # The follower will miss the answer.
@@ -218,24 +220,12 @@ class WeightSyncEngine(internals.WeightTransferEngine):  # type: ignore[misc]
 class _Receiver(Receiver):
     """Begins vLLM's reload only when it is about to write, so that a swap which fails sooner spoils nothing."""
 
-    lends_weights = False  # vLLM repacks them, and unmaps them to sleep.
-
     def __init__(self, reload: Reload, join: Join, rank: int, world_size: int) -> None:
         self._reload, self._watched = reload, reload.shards
         self._keeps_base = join.mode != "inplace"
-        super().__init__(
-            reload.shards,
-            join.channel,
-            replica=join.replica,
-            rank=rank,
-            world_size=world_size,
-            store=join.store,
-            transport=tuple(join.transport) if isinstance(join.transport, list) else join.transport,
-            mode=join.mode,
-            timeout=join.timeout,
-            archive=join.archive,
-            follow=join.follow,
-        )
+        keywords = join.keywords() | {"frozen": ()}  # The plan has left those out.
+        # vLLM repacks the weights, and unmaps them to sleep.
+        super().__init__(reload.shards, rank=rank, world_size=world_size, lend_weights=False, **keywords)
 
     def peek(self, min_version: int, waited_s: float, timeout_s: float | None) -> int:
         """What a `wait` that began `waited_s` ago would return or raise now, or 0 if it would go on."""
@@ -246,14 +236,14 @@ class _Receiver(Receiver):
             result = self._rank.poll_wait(wait)
             self._rank.end_wait(wait)
         if isinstance(result, Failure):
-            raise self._station.node.explain(result).error()
+            raise self._error(result)
         return result or 0
 
     def _follow_weights(self) -> PlanError | None:
         self._reload.begin()
         if self.mode == "inplace":  # vLLM has repacked the last version, or lost it in its sleep.
             with self._station:
-                self._landing.forget()
+                self._spare.forget()
         if self._watched is not self._reload.shards:
             self._watch, self._watched = Watch(self._reload.shards), self._reload.shards
         return super()._follow_weights()
@@ -273,8 +263,6 @@ def _fp8(config: Any) -> Format | None:
 
 def _refusals(config: Any, model: Any, join: Join) -> Iterator[str]:
     parallel, speculative = config.parallel_config, config.speculative_config
-    if join.mode not in ("copy", "inplace"):
-        yield f'mode must be "copy" or "inplace", not {join.mode!r}'
     if parallel.enable_eplb:
         yield "expert rebalancing (EPLB) moves experts after the plan is made; start vLLM without --enable-eplb"
     elif config.quant_config and not _fp8(config):

@@ -1,17 +1,13 @@
 """The same few calls, made on an `LLM`, an `AsyncLLM` or a server."""
 
 import asyncio
-import json
-import threading
-import urllib.error
-import urllib.request
 from collections.abc import Coroutine
-from concurrent.futures import Future, wait
-from http.client import HTTPException
+from concurrent.futures import wait
 from typing import Any, Protocol
 from urllib.parse import urlencode
 
-from weightsync.errors import UsageError, WeightSyncError
+from weightsync.errors import WeightSyncError
+from weightsync.rollout.following.server import Server
 
 
 class Control(Protocol):
@@ -136,14 +132,9 @@ class Async(Control):
         return future.result()
 
 
-class Server(Control):
+class Remote(Control):
     def __init__(self, url: str, api_key: str | None, timeout_s: float) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise UsageError(f"a server's address has the form http://127.0.0.1:8000, not {url!r}")
-        self._url, self._timeout_s = url.rstrip("/").removesuffix("/v1"), timeout_s
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
+        self._call = Server("vLLM", url, api_key, timeout_s, health="health", explain=_explain).call
 
     def world_size(self) -> int:
         return int(self._call("get_world_size")["world_size"])
@@ -173,38 +164,10 @@ class Server(Control):
     def wake(self, tags: list[str] | None) -> None:
         self._call("wake_up?" + urlencode({"tags": tags or []}, doseq=True), {})
 
-    def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Draining requests and loading take as long as they take, for as long as the server says that it is well."""
-        answer: Future[Any] = Future()
 
-        def ask() -> None:
-            try:
-                answer.set_result(self._ask(route, body, None))
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=ask, name="weightsync-http", daemon=True).start()
-        while not wait([answer], self._timeout_s / 2).done:
-            self._ask("health", None, self._timeout_s / 2)
-        return answer.result()
-
-    def _ask(self, route: str, body: dict[str, Any] | None, timeout_s: float | None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{self._url}/{route}", data, self._headers)
-        try:
-            with urllib.request.urlopen(request, timeout=timeout_s) as response:
-                return json.loads(response.read() or b"null")
-        except urllib.error.HTTPError as error:
-            cause = _REMEDIES.get(error.code) or error.read(4096).decode(errors="replace")
-            raise WeightSyncError(f"{request.full_url} answered {error.code}: {cause}") from None
-        except (OSError, ValueError, HTTPException) as error:
-            raise WeightSyncError(f"no vLLM server answers at {self._url}: {getattr(error, 'reason', error)}") from None
-
-
-_REMEDIES = {
-    401: "give the server's key in VLLM_API_KEY",
-    404: "start the server with VLLM_SERVER_DEV_MODE=1",
-}
+def _explain(status: int, text: str) -> str:
+    remedies = {401: "give the server's key in VLLM_API_KEY", 404: "start the server with VLLM_SERVER_DEV_MODE=1"}
+    return remedies.get(status, text)
 
 
 def _world_size(config: Any) -> int:

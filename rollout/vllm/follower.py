@@ -1,172 +1,98 @@
 """Drives a vLLM engine's swaps: wait, pause, reset the cache, load, resume."""
 
-import logging
+import asyncio
 import math
 import os
 import secrets
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, Literal, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 
-from weightsync.archive.settings import Archive, ArchiveLike
-from weightsync.channel import arguments
-from weightsync.channel.directory import Directory
-from weightsync.channel.store import StoreDown, StoreLike, open_store
-from weightsync.engine import Transports
-from weightsync.errors import ChannelClosed, SyncTimeout, TransportError, WeightSyncError
-from weightsync.rollout.receiver import as_globs
-from weightsync.rollout.vllm import controls, notice
-from weightsync.rollout.vllm.notice import Join, Load, Mode, Notice
+from weightsync.archive.settings import ArchiveLike
+from weightsync.channel.store import StoreDown, StoreLike
+from weightsync.errors import WeightSyncError
+from weightsync.rollout.following.follower import TORN, BaseFollower, checked_settings
+from weightsync.rollout.following.messages import Mode
+from weightsync.rollout.vllm import controls, messages
+from weightsync.rollout.vllm.messages import Join, Load, Notice
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from vllm import LLM
+    from vllm.v1.engine.async_llm import AsyncLLM
 
 Requests = Literal["continue", "finish", "abort"]
 
 _PAUSE_MODES = {"continue": "keep", "finish": "wait", "abort": "abort"}
 # Asking the workers holds up the engine's next step. So they are asked often only just after a sync has begun.
 _FIRST_POLL_S, _LAST_POLL_S, _IDLE_POLL_S = 0.005, 0.1, 1.0
-_TORN = "a load failed halfway, so the engine stays paused; swap again when the trainer has sent another version"
-_HELD = "the engine is asleep or paused, so version %d waits; if a follower died during a swap, resume the engine"
 
 
-class _Stopped(WeightSyncError):
-    """A wait was ended from outside."""
-
-
-class Follower:
+class Follower(BaseFollower):
     """Keeps `engine`, a `vllm.LLM` or a server's URL, up to date with `channel`. All its workers are one replica.
 
-    `requests` says what a swap does to those that are running. With `keep_cache`, keys and values that older weights
-    computed stay in use. `mode` is "copy" or "inplace". The other arguments are as for `Receiver`.
+    The engine must have `weight_transfer_config={"backend": "weightsync"}`. A server's key is read from VLLM_API_KEY.
+    Call a follower from one thread at a time.
+
+    `requests` says whether running requests "continue" across a swap, "finish" before it, or "abort". With
+    `keep_cache`, keys and values that older weights computed stay in use. `mode` is "copy", or "inplace" to need no
+    spare copy and pause for the transfer. `store` is "host:port", or None for the caller's Ray namespace. The other
+    arguments are as for `Receiver`.
     """
+
+    _served: Notice
 
     def __init__(
         self,
-        engine: Any,
+        engine: "LLM | str",
         channel: str = "default",
         *,
-        store: StoreLike = None,
         replica: str | None = None,
-        transport: Transports = "auto",
+        store: StoreLike = None,
+        transport: str | Sequence[str] = "auto",
         mode: Mode = "copy",
         frozen: str | Iterable[str] = (),
-        requests: Requests = "continue",
-        keep_cache: bool = False,
         timeout: float = 60.0,
         archive: ArchiveLike | None = None,
         follow: bool = True,
+        requests: Requests = "continue",
+        keep_cache: bool = False,
     ) -> None:
         if requests not in _PAUSE_MODES:
             raise ValueError(f'requests must be "continue", "finish" or "abort", not {requests!r}')
-        if mode not in ("copy", "inplace"):
-            raise ValueError(f'mode must be "copy" or "inplace", not {mode!r}')
-        if not arguments.follows(follow) and mode == "inplace":
+        settings = checked_settings(
+            replica or f"vllm-{secrets.token_hex(4)}",
+            channel,
+            store=store,
+            transport=transport,
+            mode=mode,
+            frozen=frozen,
+            timeout=timeout,
+            archive=archive,
+            follow=follow,
+        )
+        if not follow and mode == "inplace":
             raise ValueError('follow=False needs mode="copy", or a version that is not there would spoil the weights')
-        timeout = arguments.silence_s(timeout)
-        self._control = _control(engine, replica, timeout)
+        self._control = _control(engine, replica, settings.timeout)
         if not (store is None or isinstance(store, str) or self._control.is_local()):
             raise TypeError('a store object cannot reach vLLM\'s other processes; give store="host:port"')
+        super().__init__(settings)
         self._requests, self._keep_cache = requests, keep_cache
-        self._directory = Directory(open_store(store, timeout), channel)
-        self._directory.roster()
-        self.replica = replica or f"vllm-{secrets.token_hex(4)}"
-        """The name under which trainers report this engine."""
-        self.pause_seconds = 0.0
-        """How long the last swap kept the engine paused."""
-        self._join = Join(
-            self.replica,
-            channel,
-            store,
-            _ray_place() if store is None else None,
-            transport,
-            mode,
-            list(as_globs(frozen)),
-            timeout,
-            self._control.world_size(),
-            None if archive is None else Archive.of(archive).url,
-            follow,
-        )
-        self._notice, self._calls = Notice(), 0
-        self._lock = threading.RLock()
-        self._is_closed = self._must_stop = self._must_resume = False
+        ray = _ray_place() if store is None else None
+        self._join = Join(**vars(settings), ray=ray, world_size=self._control.world_size())
+        self._served, self._calls, self._must_resume = Notice(), 0, False
         self._peek(None)
 
-    @property
-    def version(self) -> int:
-        """The version being served. 0 is whatever the engine started with."""
-        return self._notice.version
-
-    @property
-    def step(self) -> int | None:
-        """The trainer's `step` for that version."""
-        return self._notice.step
-
-    def swap(self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None) -> int:
-        """Serves the newest whole version, and returns its number. The engine is paused only if there is a new one.
-
-        It waits, as `Receiver.swap` does, only if the weights are older than `min_version`. If a load fails, the engine
-        stays paused until a later one succeeds. With follow=False it takes `version`, and pauses for the whole load.
-        """
-        with self._turn():
-            if version is None:
-                wanted = self._await(min_version, timeout)
-            else:
-                version = arguments.exact_version(version, min_version, self._join.follow)
-                timeout = arguments.patience_s(timeout)
-                self._peek(None)
-                wanted = version if version != self.version or self._notice.is_torn else 0
-            if wanted and self._is_held():
-                raise WeightSyncError(
-                    "the engine is asleep or paused, so nothing was written; use wake() for a sleeper"
-                )
-            if wanted:
-                self._load(wanted, timeout)
-            elif self._notice.is_torn:
-                raise WeightSyncError(f"no weights to serve: {_TORN}")
-            return self.version
-
-    def wait(self, min_version: int, *, timeout: float | None = None) -> int:
-        """Returns once `swap` has `min_version` or a newer one to serve, and changes no weights."""
-        with self._turn():
-            return self._await(min_version, timeout) or self.version
-
-    def follow(self, on_swap: Callable[[int], None] | None = None) -> int:
-        """Swaps in each version as it comes, until the trainer finishes, and returns the last.
-
-        It outlasts a trainer or a store that dies, and leaves the engine alone while that is asleep or paused.
-        """
-        with self._turn():
-            reported = 0
-            while not self._must_stop:
-                try:
-                    wanted = self._await(self.version + 1, None)
-                    if wanted and not self._is_held():
-                        self._load(wanted, None)
-                        if on_swap:
-                            on_swap(self.version)
-                        continue
-                    if wanted > reported:
-                        logger.warning(_HELD, reported := wanted)
-                except ChannelClosed:
-                    if self._notice.is_torn:
-                        raise
-                    break
-                except _Stopped:
-                    break
-                except (StoreDown, SyncTimeout, TransportError) as error:
-                    logger.warning("%s", error)
-                    time.sleep(_IDLE_POLL_S)
-                time.sleep(_LAST_POLL_S)
-            return self.version
-
     def wake(self, *, timeout: float | None = None) -> int:
-        """Wakes a sleeping engine with the next version: first its weights' memory, and after the load all else."""
+        """Wakes a sleeping engine with the next version, and returns its number. `timeout` is as for `swap`.
+
+        The weights' memory comes back first, and all else after the load.
+        """
         with self._turn():
             self._wake_weights()
             return self._wake_rest(timeout)
@@ -184,49 +110,24 @@ class Follower:
                 try:
                     yield
                 except BaseException:
-                    self.stop()
+                    self._must_stop = True
                     raise
                 woken.result()
 
-    def stop(self) -> None:
-        """Ends `follow`, or a wait for a version, but not a swap that has begun. A signal handler may call it."""
-        self._must_stop = True
+    def _leave(self) -> None:
+        with suppress(Exception):
+            self._control.leave()
 
-    def close(self) -> None:
-        """Stops, leaves the channel, and frees the spare buffers. The engine keeps its weights."""
-        self.stop()
-        with self._lock:
-            if not self._is_closed:
-                self._is_closed = True
-                with suppress(Exception):  # The engine may have gone first.
-                    self._control.leave()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        if not self._lock.acquire(blocking=False):
-            raise WeightSyncError("another thread is using this Follower; call it from one thread at a time")
-        try:
-            if self._is_closed:
-                raise WeightSyncError("this Follower has been closed")
-            yield
-        finally:
-            self._must_stop = False
-            self._lock.release()
+    def _is_torn(self) -> bool:
+        return self._served.is_torn
 
     def _is_held(self) -> bool:
-        """Whether the engine is asleep, or paused for another reason than a failed load."""
-        return self._notice.is_asleep or (not self._notice.is_torn and self._control.is_sleeping())
+        return self._served.is_asleep or (not self._served.is_torn and self._control.is_sleeping())
 
     def _wake_weights(self) -> None:
         self._must_resume = False  # Not before the cache's memory is back.
         self._peek(None)  # If the weights have moved, the workers join again, before the trainer looks for them.
-        if self._notice.is_asleep:  # An engine that is only paused would resume.
+        if self._served.is_asleep:  # An engine that is only paused would resume.
             self._control.wake(["weights"])
             self._peek(None)
 
@@ -234,25 +135,21 @@ class Follower:
         self._load(self._await(self.version + 1, timeout), timeout, is_blank=True)
         return self.version
 
-    def _await(self, min_version: int | None, timeout: float | None) -> int:
-        """The version to load, or 0 if there is none and the weights are new enough."""
-        wanted = 0 if min_version is None else arguments.integer("min_version", min_version)
-        timeout, start = arguments.patience_s(timeout), time.monotonic()
-        if wanted <= self.version and not (min_version is not None and self._notice.is_torn):
-            # As a Receiver does, it says nothing of the trainer's troubles to a caller who is content.
-            return self._peek(wanted if self._join.follow else None, is_content=True)
+    def _poll(self, min_version: int) -> int:
         if not self._join.follow:
-            raise ValueError("with follow=False, an engine changes its version only in swap(version=...)")
+            return self._peek(None)
+        return self._peek(min_version, is_content=True)
+
+    def _wait_for(self, min_version: int, timeout: float | None) -> int:
+        start = time.monotonic()
         delay_s, begun = _FIRST_POLL_S, 0
-        while not (ready := self._peek(wanted, time.monotonic() - start, timeout)):
+        while not (ready := self._peek(min_version, time.monotonic() - start, timeout)):
             rest_until = min(time.monotonic() + _IDLE_POLL_S, math.inf if timeout is None else start + timeout)
             while True:
-                time.sleep(delay_s)
-                if self._must_stop:
-                    raise _Stopped("this Follower was stopped while the call was waiting")
+                self._rest(delay_s)
                 before, begun = begun, self._directory.roster().version
                 delay_s = _FIRST_POLL_S if begun > before else min(1.2 * delay_s, _LAST_POLL_S)
-                if begun >= max(wanted, self.version + 1) or time.monotonic() >= rest_until:
+                if begun >= max(min_version, self.version + 1) or time.monotonic() >= rest_until:
                     break
         return ready
 
@@ -261,20 +158,20 @@ class Follower:
     ) -> int:
         question = {"min_version": min_version, "waited_s": waited_s, "patience_s": timeout}
         self._ask_join(**question)
-        if self._notice.needs_pause:
+        if self._served.needs_pause:
             self._join_paused()
             self._ask_join(**question)
-        if self._notice.is_open:  # Its follower paused the engine, and was cut off. vLLM would start no other.
+        if self._served.is_open:  # Its follower paused the engine, and was cut off. vLLM would start no other.
             self._control.finish(vars(Load(is_void=True)))
             self._must_resume = True
-        if self._must_resume and not self._notice.is_torn:  # A load failed unanswered, but spoiled nothing.
+        if self._must_resume and not self._served.is_torn:  # A load failed unanswered, but spoiled nothing.
             if self.version:
                 self._control.label(str(self.version))
             self._control.resume()
             self._must_resume = False
         if not is_content:
-            self._notice.check()
-        return self._notice.ready
+            self._served.check()
+        return self._served.ready
 
     def _ask_join(self, **question: Any) -> None:
         self._calls += 1
@@ -292,7 +189,7 @@ class Follower:
 
     def _load(self, version: int, timeout: float | None, *, is_blank: bool = False) -> None:
         """`is_blank`: the old weights may be gone, so that only a new version can be served."""
-        start, was_torn = time.monotonic(), self._notice.is_torn
+        start, was_torn = time.monotonic(), self._served.is_torn
         try:
             self._control.pause(_PAUSE_MODES[self._requests], clear_cache=not self._keep_cache)
         except BaseException as error:
@@ -304,15 +201,15 @@ class Follower:
             raise WeightSyncError(f"version {version} was not loaded, since vLLM failed to pause: {error}") from error
         self._calls += 1
         self._must_resume = False
-        self._notice = self._notice.model_copy(update={"is_torn": True})  # Until the workers say otherwise.
+        self._served = self._served.model_copy(update={"is_torn": True})  # Until the workers say otherwise.
         try:
             self._ask(self._control.load, vars(Load(version, timeout, self._calls)))
         except StoreDown:  # The load succeeded, or it would have raised. The next answer will tell the step.
-            self._notice = Notice(version=version)
+            self._served = Notice(version=version)
         except WeightSyncError as error:
-            if self._notice.is_torn or is_blank:
+            if self._served.is_torn or is_blank:
                 self._must_resume = not is_blank
-                error.add_note(f"Meanwhile, {_TORN}.")
+                error.add_note(f"Meanwhile, {TORN}.")
             else:
                 self._control.resume()
             raise
@@ -321,7 +218,7 @@ class Follower:
             self._control.wake(None)
         else:
             self._control.resume()
-        self.pause_seconds = time.monotonic() - start
+        self._pause_s = time.monotonic() - start
 
     def _ask(self, call: Callable[[dict[str, Any]], None], info: dict[str, Any]) -> None:
         """Makes a call that the workers answer. If it fails, it raises their own error where there is one."""
@@ -330,7 +227,7 @@ class Follower:
         except Exception as error:
             with suppress(StoreDown):
                 if self._read():
-                    self._notice.check()
+                    self._served.check()
             if isinstance(error, WeightSyncError):
                 raise
             raise WeightSyncError(f"vLLM failed: {error}") from error
@@ -338,21 +235,124 @@ class Follower:
             raise StoreDown("vLLM's workers did not answer through the store; check that they all can reach it")
 
     def _read(self) -> bool:
-        first = self._directory.get(notice.key(self.replica, 0), Notice)
+        first = self._directory.get(messages.key(self.replica, 0), Notice)
         others = (
-            self._directory.get(notice.key(self.replica, i), Notice) for i in range(1, first.groups if first else 0)
+            self._directory.get(messages.key(self.replica, i), Notice) for i in range(1, first.groups if first else 0)
         )
         answers = [each for each in (first, *others) if each and each.call == self._calls]
         if is_whole := bool(answers) and len(answers) == answers[0].groups:
-            self._notice = Notice.merge(answers)
+            self._served = Notice.merge(answers)
         return is_whole
+
+
+class AsyncFollower:
+    """A `Follower` for an `AsyncLLM`, with calls to await. Cancelling one ends its wait, but not a swap that has begun.
+
+    Made by `AsyncFollower.join`.
+    """
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+
+    @classmethod
+    async def join(
+        cls,
+        engine: "AsyncLLM | str",
+        channel: str = "default",
+        *,
+        replica: str | None = None,
+        store: str | None = None,
+        transport: str | Sequence[str] = "auto",
+        mode: Mode = "copy",
+        frozen: str | Iterable[str] = (),
+        timeout: float = 60.0,
+        archive: ArchiveLike | None = None,
+        follow: bool = True,
+        requests: Requests = "continue",
+        keep_cache: bool = False,
+    ) -> Self:
+        """`engine` is an `AsyncLLM` on the running loop, or a server's URL. The other arguments are `Follower`'s."""
+        follower = await asyncio.to_thread(
+            Follower,
+            engine if isinstance(engine, str) else controls.Async(engine, asyncio.get_running_loop()),
+            channel,
+            replica=replica,
+            store=store,
+            transport=transport,
+            mode=mode,
+            frozen=frozen,
+            timeout=timeout,
+            archive=archive,
+            follow=follow,
+            requests=requests,
+            keep_cache=keep_cache,
+        )
+        return cls(follower)
+
+    @property
+    def replica(self) -> str:
+        """The name under which trainers report this engine."""
+        return self._follower.replica
+
+    @property
+    def version(self) -> int:
+        """The version being served. 0 is whatever the engine started with."""
+        return self._follower.version
+
+    @property
+    def step(self) -> int | None:
+        """The trainer's `step` for that version."""
+        return self._follower.step
+
+    @property
+    def pause_seconds(self) -> float:
+        """How long the last swap kept the engine paused."""
+        return self._follower.pause_seconds
+
+    async def swap(
+        self, min_version: int | None = None, *, version: int | None = None, timeout: float | None = None
+    ) -> int:
+        """Serves the newest whole version, and returns its number. See `Follower.swap`."""
+        return await self._run(partial(self._follower.swap, min_version, version=version, timeout=timeout))
+
+    async def wait(self, min_version: int, *, timeout: float | None = None) -> int:
+        """Returns the version once `swap` has `min_version` or a newer one to serve. See `Follower.wait`."""
+        return await self._run(partial(self._follower.wait, min_version, timeout=timeout))
+
+    async def follow(self) -> int:
+        """Swaps in each version as it comes, until the trainer finishes, and returns the last."""
+        return await self._run(self._follower.follow)
+
+    async def wake(self, *, timeout: float | None = None) -> int:
+        """Wakes a sleeping engine with the next version, and returns its number. See `Follower.wake`."""
+        return await self._run(partial(self._follower.wake, timeout=timeout))
+
+    async def close(self) -> None:
+        """Leaves the channel, and frees the spare buffers. The engine keeps its weights."""
+        await asyncio.to_thread(self._follower.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _run(self, call: Callable[[], int]) -> int:
+        running = asyncio.get_running_loop().run_in_executor(None, call)
+        try:
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            self._follower._must_stop = True
+            await asyncio.gather(running, return_exceptions=True)
+            self._follower._must_stop = False  # The call may have ended first.
+            raise
 
 
 def _control(engine: Any, replica: str | None, timeout_s: float) -> controls.Control:
     if isinstance(engine, controls.Async):
         return engine
     if isinstance(engine, str):
-        return controls.Server(engine, os.environ.get("VLLM_API_KEY"), timeout_s)
+        return controls.Remote(engine, os.environ.get("VLLM_API_KEY"), timeout_s)
     if not hasattr(engine, "llm_engine"):
         raise TypeError(
             f"engine must be a vllm.LLM or a server's URL, not {type(engine).__name__}; AsyncLLM has AsyncFollower"

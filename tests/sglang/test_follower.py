@@ -140,7 +140,7 @@ def follow_and_reload(engine, kind, folder, store, ask, reload):
         model.save_pretrained(folder)
         reload()
         assert scores(ask()) == answer
-    return answers[1]
+    return answers
 
 
 def test_a_mixture_of_experts(tmp_path, store):
@@ -208,13 +208,21 @@ def test_a_server_with_two_ranks(tmp_path, store, monkeypatch):
     make_model("llama", 0, num_key_value_heads=2).save_pretrained(tmp_path)
     with serving(tmp_path) as url:
         reload = partial(post, f"{url}/update_weights_from_disk", {"model_path": str(tmp_path), "load_format": "auto"})
-        second = follow_and_reload(url, "llama", tmp_path, store, partial(post, f"{url}/generate", QUESTION), reload)
+        ask = partial(post, f"{url}/generate", QUESTION)
+        first, second = follow_and_reload(url, "llama", tmp_path, store, ask, reload)
 
         kept = swap_under_a_request(url, store, "kept", 3, keep_cache=True)
         assert (kept["completion_tokens"], kept["weight_version"]) == (LONG, "1")
         assert swap_under_a_request(url, store, "aborted", 4, requests="abort")["finish_reason"]["type"] == "abort"
         assert swap_under_a_request(url, store, "continued", 2)["completion_tokens"] == LONG
-        assert scores(post(f"{url}/generate", QUESTION)) == second
+        assert scores(ask()) == second
+
+        with Follower(url, "followed", store=store, api_key=KEY) as follower:
+            following = in_background(follower.follow)
+            with ws.Sender(make_model("llama", 1, num_key_value_heads=2), "followed", store=store) as sender:
+                sender.sync()
+            assert following.result() == 1
+        assert scores(ask()) == first
 
 
 def test_a_pinned_engine_goes_back_and_forth_in_the_archive(llama, store, tmp_path):

@@ -159,11 +159,11 @@ def test_follow_says_why_it_leaves_a_paused_engine_alone(llm, moe, sender, store
         warnings.append(text % version)
         llm.wake_up()
 
-    monkeypatch.setattr("weightsync.rollout.vllm.follower.logger.warning", resume)
+    monkeypatch.setattr("weightsync.rollout.following.follower.logger.warning", resume)
     llm.sleep(level=0)
     with Follower(llm, store=store) as follower:
         sender.sync()
-        assert (follower.follow(lambda _: follower.stop()), ask(llm)) == (1, moe.answers[0])
+        assert (follower.follow(on_swap=lambda _: follower.close()), ask(llm)) == (1, moe.answers[0])
     assert ["paused, so version 1 waits" in each for each in warnings] == [True]
 
 
@@ -209,7 +209,7 @@ def test_waits_end_as_a_receivers_do_and_never_pause(llm, moe, sender, store):
 def test_closing_ends_a_follow_on_another_thread(llm, sender, store):
     swapped = threading.Event()
     with ThreadPoolExecutor() as pool, Follower(llm, store=store) as follower:
-        following = pool.submit(follower.follow, lambda _: swapped.set())
+        following = pool.submit(follower.follow, on_swap=lambda _: swapped.set())
         sender.sync()
         assert swapped.wait(60)
     assert following.result() == 1

@@ -68,6 +68,14 @@ def test_the_manuals_commands(url, llama, store):
         assert follower.wait(60) == 0
 
 
+def test_the_command_ends_cleanly_on_a_signal(url, store):
+    with shell(f"{manual.FOLLOW} --json", URL=url, STORE=store) as follower:
+        follower.stdout.readline()
+        follower.terminate()
+        assert follower.wait(60) == 0
+    assert not httpx.get(f"{url}/is_sleeping", timeout=60).json()["is_sleeping"]
+
+
 def test_a_server_sleeps_and_wakes_and_its_workers_errors_come_back(url, llama, store):
     with pytest.raises(ws.PlanError, match="nothing to receive"):
         Follower(url, store=store, frozen="*")

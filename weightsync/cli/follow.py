@@ -1,5 +1,7 @@
 """`weightsync follow`."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -28,6 +30,7 @@ def follow(
     import signal
 
     with live_store(store, namespace) as found:
+        from weightsync.channel.worker import Worker
         from weightsync.rollout.vllm.follower import Follower
 
         options: dict[str, Any] = {"requests": requests, "mode": mode, "keep_cache": keep_cache, "timeout": timeout}
@@ -44,13 +47,9 @@ def follow(
             after = f", after a pause of {pause_s:.3f} s" if pause_s else ""
             typer.echo(json.dumps(record) if as_json else f"{follower.replica} serves version {version}{after}")
 
-        def stop(number: int, _: object) -> None:
-            """An exception in the middle of a swap would leave the server paused. A second signal kills."""
-            follower.stop()
-            signal.signal(number, signal.SIG_DFL)
-
-        with follower:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, stop)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.default_int_handler)
+        with follower, suppress(KeyboardInterrupt):
             report(follower.version)
-            follower.follow(report)
+            # On another thread, since an interrupt in the middle of a swap would leave the server paused.
+            Worker("follow").submit(partial(follower.follow, on_swap=report)).result()

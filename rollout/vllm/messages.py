@@ -1,35 +1,19 @@
-"""What a follower and vLLM's workers tell each other.
-
-Requests go through vLLM's weight-transfer calls. Those return nothing, so the answers go through the store.
-"""
+"""What a follower and vLLM's workers tell each other. Requests go through vLLM's weight-transfer calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Self
 from urllib.parse import quote
 
-from pydantic import BaseModel
-
-from weightsync import errors
-
-Mode = Literal["copy", "inplace"]
+from weightsync.rollout.following.messages import Answer, Settings
 
 
 @dataclass
-class Join:
+class Join(Settings):
     """`init_info`. Sent again, it only asks whether `min_version` can be loaded."""
 
-    replica: str
-    channel: str = "default"
-    store: Any = None
     ray: Sequence[str] | None = None  # The cluster's address and the namespace, if those are the store.
-    transport: Any = "auto"
-    mode: Mode = "copy"
-    frozen: Sequence[str] = ()
-    timeout: float = 60.0
     world_size: int | None = None  # The workers of a dense model do not know of their data-parallel siblings.
-    archive: str | None = None
-    follow: bool = True
 
     call: int = field(default=0, compare=False)
     min_version: int | None = field(default=None, compare=False)
@@ -48,16 +32,12 @@ class Load:
     is_void: bool = False  # It only ends an update that was left open.
 
 
-class Notice(BaseModel):
-    """The answer to one call."""
+class Notice(Answer):
+    """The answer to one call. `ready` is 0 unless it is as new as the version asked for."""
 
     call: int = 0
     groups: int = 1
     """How many data-parallel engines the workers form. Each answers for itself."""
-    version: int = 0
-    step: int | None = None
-    ready: int = 0
-    """The version that a load would get, if it is as new as the one asked for."""
     is_torn: bool = False
     has_moved: bool = False
     """Whether the weights are no longer where versions land."""
@@ -67,8 +47,6 @@ class Notice(BaseModel):
     """Whether an update was started and never finished."""
     needs_pause: bool = False
     """Whether the workers have to join, and can do so only while no engine steps."""
-    kind: str = ""
-    text: str = ""
 
     @classmethod
     def merge(cls, notices: Sequence[Self]) -> Self:
@@ -81,19 +59,6 @@ class Notice(BaseModel):
                 **{flag: any(getattr(each, flag) for each in notices) for flag in flags},
             }
         )
-
-    def failing(self, error: Exception, rank: int) -> Self:
-        if isinstance(error, errors.WeightSyncError):
-            kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-            return self.model_copy(update={"kind": kind, "text": str(error)})
-        text = f"vLLM's worker {rank} failed with {type(error).__name__}: {error}"
-        return self.model_copy(update={"kind": "WeightSyncError", "text": text})
-
-    def check(self) -> None:
-        if self.kind == "PlanError":
-            raise errors.PlanError(self.text.splitlines())
-        if self.kind:
-            raise getattr(errors, self.kind, errors.WeightSyncError)(self.text)
 
 
 def key(replica: str, group: int) -> str:

@@ -1,0 +1,145 @@
+"""What the followers share, through SGLang's follower and handler, with a stand-in for SGLang's server.
+
+tests/vllm and tests/sglang have the real engines.
+"""
+
+import json
+import queue
+import sys
+import threading
+from contextlib import nullcontext
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import weightsync as ws
+from tests.channels import BRIEF_S, PATIENCE_S, in_background
+from tests.rollout.traced.engines import Engine
+from weightsync.channel.store import serve
+from weightsync.rollout.sglang import Follower, handler
+
+
+class Server(ThreadingHTTPServer):
+    """One rank. `before_load` runs in each swap, once the engine is paused."""
+
+    def __init__(self, checkpoint):
+        super().__init__(("127.0.0.1", 0), Request)
+        self.model, self.is_paused, self.before_load = Engine({"weight": (4,)}), False, lambda: None
+        runner = SimpleNamespace(
+            model=self.model,
+            model_config=SimpleNamespace(model_path=str(checkpoint)),
+            server_args=SimpleNamespace(enable_eplb=False),
+            weight_updater=SimpleNamespace(weight_scope=nullcontext),
+        )
+        self.context = SimpleNamespace(runners=[("target", runner)], state={}, tp_rank=0, tp_size=1)
+
+    def answer(self, route, body):
+        if route.endswith("_generation"):
+            self.is_paused = route == "/pause_generation"
+        elif route == "/plugin_weight_update":
+            assert self.is_paused
+            if "swap" in body["payload"]:
+                self.before_load()
+            handler.handle(self.context, body["payload"])
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Request(BaseHTTPRequestHandler):
+    def do_POST(self):
+        status, message = 200, ""
+        try:
+            self.server.answer(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        except Exception as error:
+            status, message = 400, str(error)
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps({"message": message}).encode())
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    runtime = SimpleNamespace(get_parallel=lambda: SimpleNamespace(pp_size=1))
+    monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", runtime)
+    save_file({"weight": torch.zeros(4)}, tmp_path / "model.safetensors")
+    server = Server(tmp_path)
+    in_background(server.serve_forever, 0.01)
+    yield server
+    server.stop()
+    for rank in server.context.state.values():
+        rank.close()
+
+
+@pytest.fixture
+def store():
+    hosted = serve("127.0.0.1", 0)
+    yield f"127.0.0.1:{hosted.port}"
+
+
+@pytest.fixture
+def follower(server, store):
+    url = f"http://127.0.0.1:{server.server_port}"
+    with Follower(url, store=store, api_key="key", transport=("shm", "tcp")) as follower:
+        yield follower
+
+
+@pytest.fixture
+def sender(store):
+    with ws.Sender({"weight": torch.ones(4)}, store=store) as sender:
+        yield sender
+
+
+def test_it_follows_until_the_trainer_finishes(server, follower, sender):
+    swapped = queue.SimpleQueue()
+    following = in_background(follower.follow, on_swap=swapped.put)
+    for step in 10, 20:
+        assert sender.sync(step).version == swapped.get(timeout=PATIENCE_S)
+        assert (follower.step, server.is_paused, server.model.weight.tolist()) == (step, False, [1] * 4)
+        assert follower.pause_seconds > 0
+    with pytest.raises(ws.WeightSyncError, match="another thread"):
+        follower.swap()
+    sender.close()
+    assert following.result(PATIENCE_S) == 2
+
+
+def test_closing_ends_a_follow_but_not_its_swap(server, follower, sender):
+    has_paused, may_load = threading.Event(), threading.Event()
+    server.before_load = lambda: (has_paused.set(), may_load.wait(PATIENCE_S))
+    following = in_background(follower.follow)
+    sender.sync()
+    assert has_paused.wait(PATIENCE_S)
+    closing = in_background(follower.close)
+    with pytest.raises(TimeoutError):
+        closing.result(BRIEF_S)
+    may_load.set()
+    closing.result(PATIENCE_S)
+    assert (following.result(PATIENCE_S), server.is_paused, server.context.state) == (1, False, {})
+    with pytest.raises(ws.WeightSyncError, match="has been closed"):
+        follower.swap()
+
+
+def test_after_a_failed_load_the_engine_stays_paused_until_a_newer_version(server, follower, sender):
+    server.before_load = lambda: 1 // 0
+    with pytest.raises(ws.WeightSyncError, match="answered 400: integer division"):
+        follower.swap(sender.sync().version)
+    with pytest.raises(ws.WeightSyncError, match="no weights to serve"):
+        follower.swap()
+    with pytest.raises(ws.SyncTimeout):
+        follower.swap(1, timeout=BRIEF_S)
+    assert server.is_paused
+    server.before_load = lambda: None
+    sender.sync()
+    assert (follower.swap(1), server.is_paused) == (2, False)
+
+
+def test_a_server_that_has_gone_fails_a_swap_but_not_the_close(server, follower, sender):
+    follower.wait(sender.sync().version)
+    server.stop()
+    with pytest.raises(ws.WeightSyncError, match="no SGLang server answers"):
+        follower.swap()
+    follower.close()
