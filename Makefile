@@ -7,19 +7,20 @@
 #   make test-gpu   run the tests that need a GPU
 #   make test-vllm VLLM=DIR  run the tests against the vLLM in the virtual environment DIR;  ARGS goes to pytest
 #   make bench    run the benchmark;   ARGS='--size-mib 256' goes to `weightsync bench sync`
-#   make bench-engine  run the engine's benchmark;  ARGS='--rails 1,2,4' goes to `weightsync bench engine`
+#   make bench-engine  run the engine's benchmark;  ARGS='--sizes 1M' goes to `weightsync bench engine`
 #   make simulate run the protocol under 100,000 seeds of faults;  ARGS='--seed 7' replays one
 #   make chaos    kill, freeze and cut off real processes;  ARGS='--faults 20 --seed 1'
 #   make soak     check that 10,000 syncs leak nothing;     ARGS='--syncs 1000'
 #   make drift    train for 1,000 steps with deltas, relays and faults;  ARGS='--steps 200'
 #   make sanitize run the native code's tests under AddressSanitizer and UBSan
 #   make lint     ruff, mypy and the import rules
+#   make reference  write docs/reference.md from the docstrings
 #   make clean    remove all that was built, but not .venv
 
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 
-.PHONY: demo test test-slow test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint libfabric libibverbs seaweedfs smollm2 clean FORCE
+.PHONY: demo test test-slow test-rdma test-gpu test-vllm bench bench-engine simulate chaos soak drift sanitize lint reference libfabric libibverbs seaweedfs smollm2 clean FORCE
 .DELETE_ON_ERROR:
 # Prerequisites run in the order written: headers, then packages, then the compiler.
 .NOTPARALLEL:
@@ -79,6 +80,9 @@ lint: .venv/dev.done
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p weightsync
 	cd build/typed && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
+reference: .venv/dev.done build/native.done
+	$(BIN)/python -m tests.interface.reference
+
 libfabric:
 	@scripts/install-headers tcp rdma/fabric.h libfabric-dev
 
@@ -112,7 +116,7 @@ clean:
 	$(INSTALL) --no-deps megatron-core
 	@touch $@
 
-build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxi _native/src/* _native/src/*/*) build/headers.sum
+build/native.done: setup.py $(wildcard _native/*.pyx _native/*.pxi _native/src/*/* _native/src/*/*/*) build/headers.sum
 	$(BIN)/python setup.py --quiet build_ext --inplace --force
 	@touch $@
 

@@ -95,7 +95,7 @@ def compare(source, replicas, mbps, syncs):
                     replica.swap(reports[0].version)
                     assert_serves(weights, seed)
             for nbytes, load in zip(zip(*sent, strict=True), forecast.trainers, strict=True):
-                assert load.bytes <= max(nbytes) <= 1.01 * load.bytes, (
+                assert load.nbytes <= max(nbytes) <= 1.01 * load.nbytes, (
                     f"the live job took other chains than {forecast.chains}"
                 )
     return forecast, seconds[1:]

@@ -154,7 +154,7 @@ def test_the_dry_run_of_a_live_channel_has_the_bytes_that_are_sent(channel, addr
     trainers = channel.trainers(by_rows(3), min_replicas=2)
     reports = deliver(trainers, channel.receiver(whole((8, 8))), channel.receiver(whole()))
     forecast = forecast_channel("policy", address, 400)
-    assert [load.bytes for load in forecast.trainers] == [report.nbytes for report in reports]
+    assert [load.nbytes for load in forecast.trainers] == [report.nbytes for report in reports]
 
 
 def test_a_snapshot_is_quantised_and_weights_may_move(channel):

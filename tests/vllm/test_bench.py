@@ -27,10 +27,10 @@ def test_every_method_moves_the_whole_model(tmp_path, capsys):
     model.save_pretrained(tmp_path)
     capsys.readouterr()
 
-    assert bench("--model", tmp_path, "--rounds", 2, "--link-mbit", 100, "--json") == 0
+    assert bench("--model", tmp_path, "--rounds", 2, "--link-gbps", 0.1, "--json") == 0
 
     report = json.loads(capsys.readouterr().out)
-    rounds = {name: method["rounds"] for name, method in report["methods"].items()}
+    rounds = {name: method["rounds"] for name, method in report["times"].items()}
     assert {name: [each["transport"] for each in updates] for name, updates in rounds.items()} == {
         "reload": ["disk cache"] * 6,
         "host": ["shm"] * 2,
@@ -43,5 +43,5 @@ def test_every_method_moves_the_whole_model(tmp_path, capsys):
 
 
 def test_a_folder_without_weights_is_refused(tmp_path, capsys):
-    assert bench("--model", tmp_path, "--link-mbit", 0) == 2
+    assert bench("--model", tmp_path, "--link-gbps", 0) == 2
     assert "is no folder with a config.json and safetensors" in capsys.readouterr().err

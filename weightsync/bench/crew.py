@@ -3,13 +3,16 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection, wait
-from typing import Concatenate, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeVar
+from pathlib import Path
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, Protocol, Self, TypeVar
 
 import torch
 
@@ -56,10 +59,17 @@ class Crew(Generic[Rank]):
             self._processes.append(process)
 
     def call(self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs) -> dict[Member, T]:
-        """Each rank's result. The first failure raises at once, since the others may be waiting for that rank."""
+        """Each rank's result."""
+        self.tell(method, *args, **kwargs)
+        return self.answers()
+
+    def tell(self, method: Callable[Concatenate[Rank, P], object], *args: P.args, **kwargs: P.kwargs) -> None:
         for pipe in self._pipes:
-            with suppress(ConnectionError):  # Reported below.
+            with suppress(ConnectionError):  # Reported in place of the answer.
                 pipe.send((method, args, kwargs))
+
+    def answers(self) -> dict[Member, Any]:
+        """The first failure raises at once, since the others may be waiting for that rank."""
         deadline = time.monotonic() + TIMEOUT_S
         waiting, results = dict(self._pipes), {}
         while waiting:
@@ -89,6 +99,19 @@ class Crew(Generic[Rank]):
             for process, pipe in zip(self._processes, self._pipes, strict=True):
                 process.join()
                 pipe.close()
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="weightsync-bench-") as folder:
+        yield Path(folder)
+
+
+@contextmanager
+def with_file_store(makers: Mapping[Member, Callable[[str], Rank]]) -> Iterator[Crew[Rank]]:
+    """A crew whose makers are given the path of one `FileStore`."""
+    with scratch() as folder, Crew({who: partial(make, f"{folder}/store") for who, make in makers.items()}) as crew:
+        yield crew
 
 
 def _close(rank: Closable) -> None:

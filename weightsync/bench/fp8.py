@@ -1,8 +1,7 @@
-"""Times the CPU's block-FP8 kernel against the same arithmetic in torch ops, each on one thread."""
+"""`weightsync bench fp8`: the CPU's block-FP8 kernel against the same arithmetic in torch ops, each on one thread."""
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
 from functools import partial
 
 import numpy as np
@@ -12,51 +11,43 @@ from weightsync._native import kernels
 from weightsync._native.blocks import BOX
 from weightsync._native.copies import DTYPES
 from weightsync.bench.errors import BenchError
-from weightsync.bench.target import Target
-from weightsync.bench.timing import Timing
+from weightsync.bench.report import Report, Target, milliseconds
+from weightsync.bench.timing import Timing, take_turns
 from weightsync.fp8 import BLOCK
-from weightsync.fp8.quantiser import ALIGNMENT, Quantiser
+from weightsync.fp8.quantiser import Quantiser
+from weightsync.scratch import ALIGNMENT
 
+SHAPE = (18432, 7168)  # Whole blocks, and well above the cache.
 SOURCES = ("bfloat16", "float32")
 # torch is timed on whole tensors, and on strips whose temporaries stay in the cache. Its fastest counts.
 STRIPS = {"torch, 128 rows at a time": BLOCK[0], "torch, 512 rows at a time": 4 * BLOCK[0], "torch, whole": 2**31}
 
 
-@dataclass(frozen=True)
-class Report:
-    elements: int
-    timings: dict[str, dict[str, Timing]]
-    """By the source's dtype, and by method."""
-
-    @property
-    def targets(self) -> list[Target]:
-        """For the instruction set that a sender would use here."""
-        ours = kernels.instruction_sets()[0]
-        return [
-            Target(f"{dtype}: {ours} over torch's fastest", self.over_torch(dtype, ours), "at least", 5)
-            for dtype in self.timings
-        ]
-
-    def over_torch(self, dtype: str, method: str) -> float:
-        timings = self.timings[dtype]
-        return min(timings[name].median_seconds for name in STRIPS) / timings[method].median_seconds
-
-    def as_json(self) -> dict[str, object]:
-        return asdict(self) | {"targets": [asdict(target) | {"met": target.met} for target in self.targets]}
-
-
-def run(rows: int, columns: int, rounds: int) -> Report:
-    threads = torch.get_num_threads()
+def run(rounds: int) -> Report:
+    threads, ours = torch.get_num_threads(), kernels.instruction_sets()[0]  # What a sender would use here.
     torch.set_num_threads(1)
     try:
-        return Report(rows * columns, {dtype: _compare(dtype, rows, columns, rounds) for dtype in SOURCES})
+        times = {dtype: _compare(dtype, *SHAPE, rounds) for dtype in SOURCES}
     finally:
         torch.set_num_threads(threads)
-        kernels.use_instruction_set(kernels.instruction_sets()[0])
+        kernels.use_instruction_set(ours)
+    tables, targets, figures = [], [], {}
+    for dtype, timings in times.items():
+        torch_s = min(timings[name].p50_seconds for name in STRIPS)
+        rows = [
+            [method, *milliseconds(timing.best_seconds, timing.p50_seconds), f"{torch_s / timing.p50_seconds:.2f}"]
+            for method, timing in timings.items()
+        ]
+        tables.append([[f"From {dtype}", "best ms", "p50 ms", "over torch"], *rows])
+        speedup = torch_s / timings[ours].p50_seconds
+        targets.append(Target(f"{dtype}: {ours} over torch's fastest", speedup, "at least", 5))
+        figures[dtype] = {method: timing.as_json() for method, timing in timings.items()}
+    title = f"A weight of {SHAPE[0]:,} by {SHAPE[1]:,} to block FP8 on one core, checked bit for bit"
+    return Report(title, tables, {"shape": SHAPE, "times": figures}, targets)
 
 
 def _compare(dtype: str, rows: int, columns: int, rounds: int) -> dict[str, Timing]:
-    """The methods take turns, and all store into the same memory."""
+    """All methods store into the same memory."""
     weights = torch.empty(rows, columns, dtype=getattr(torch, dtype)).normal_(0, 0.02)
     grid = rows // BLOCK[0], columns // BLOCK[1]
     num_blocks = grid[0] * grid[1]
@@ -76,17 +67,21 @@ def _compare(dtype: str, rows: int, columns: int, rounds: int) -> dict[str, Timi
     methods: dict[str, Callable[[], None]] = {}
     for name, strip in STRIPS.items():
         methods[name] = partial(_in_torch, weights, values, scales, torch.empty(min(strip, rows), columns))
-    expected, seconds = None, []
     methods |= {name: partial(ours, name) for name in kernels.instruction_sets()}
-    for name, method in [*methods.items()] * (1 + rounds):
+    expected = None
+
+    def play(name: str, _: int) -> float:
+        nonlocal expected
         memory.zero_()
-        began = time.perf_counter()
-        method()
-        seconds.append(time.perf_counter() - began)
+        start_s = time.perf_counter()
+        methods[name]()
+        seconds = time.perf_counter() - start_s
         expected = memory.clone() if expected is None else expected
         if not torch.equal(memory, expected):
             raise BenchError(f"{name}: its FP8 from {dtype} differs from torch's")
-    return {name: Timing(tuple(seconds[n :: len(methods)][1:])) for n, name in enumerate(methods)}
+        return seconds
+
+    return {name: Timing(seconds) for name, seconds in take_turns(play, methods, rounds, warm_ups=1).items()}
 
 
 def _in_torch(weights: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, scratch: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A NIXL agent, set up as it was fastest. Both benchmarks use it."""
+"""A NIXL agent, set up as it was fastest. `bench sync` and `bench engine` both use it."""
 
 import os
 import socket

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+import weightsync as ws
+
 Side = Literal["trainer", "rollout"]
 Bits = NDArray[np.int16]
 Tensors = dict[str, torch.Tensor]
@@ -67,6 +69,12 @@ class Workload:
             )
             for weight in self.weights
         }
+
+    def shards(self, tensors: Tensors, side: Side, rank: int) -> "list[ws.Shard]":
+        return [
+            ws.Shard(weight.name, tensors[weight.name], weight.shape, [cut.start for cut in weight.box(side, rank)])
+            for weight in self.weights
+        ]
 
     def synchronize(self) -> None:
         """Waits for all that this process has asked of the device."""

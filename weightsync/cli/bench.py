@@ -4,29 +4,25 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.cli.plot import check_path, save
 from weightsync.errors import UsageError
-from weightsync.units import format_bytes
 
 if TYPE_CHECKING:
-    from weightsync.bench.engine.report import Report as EngineReport
-    from weightsync.bench.sync import Report
-    from weightsync.bench.target import Target
+    from weightsync.bench.report import Report
 
-bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Measure weightsync against its baselines.")
+bench = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
-_PARTS = ("methods", "tensors", "footprint")
-_SIZES, _PAGES = "64K,256K,1M,4M,32M", "1K,4K,16K,64K"
+_SIZES, _PAGE_SIZES = "64K,256K,1M,4M,32M", "1K,4K,16K,64K"
 
 
 def _one_transport(name: str) -> str:
-    from weightsync.engine import TRANSPORTS
+    from weightsync.engine.transports import TRANSPORTS
 
     if name not in ("auto", *TRANSPORTS):
         raise UsageError(f"--transport: cannot read {name!r}; give auto, {', '.join(TRANSPORTS)}")
@@ -34,12 +30,19 @@ def _one_transport(name: str) -> str:
 
 
 OneTransport = Annotated[str, typer.Option(callback=_one_transport, help="auto, shm, tcp, verbs or efa.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after those that warm up.")]
+
+
+@bench.callback()
+def _prepare() -> None:
+    """Measure weightsync against its baselines, and check every result."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch would warn of each address that has no name.
 
 
 @bench.command()
 def sync(
     size_mib: Annotated[int, typer.Option(min=1, help="The model's size. All methods need 16 times as much.")] = 1024,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after two to warm up.")] = 5,
+    rounds: Rounds = 5,
     methods: Annotated[
         str,
         typer.Option(
@@ -56,89 +59,188 @@ def sync(
         str | None, typer.Option(help="Time deltas beside dense, with these fractions changed, like 0.01,1.")
     ] = None,
     link_gbps: Annotated[
-        float | None, typer.Option(min=0.001, max=1000, help="Put each host on a link of this speed.")
+        float | None, typer.Option(min=0.001, max=1000, help="Put each host on a link of this many Gbit/s.")
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, max=64, help="Time this many beside one.")] = 1,
-    plot: Annotated[Path | None, typer.Option(help="Draw those cases into this .png, .svg or .pdf file.")] = None,
-    ranks: Annotated[
-        int | None, typer.Option(min=1, max=64, help="Time only the fixed cost, with this many ranks on each side.")
+    replicas: Annotated[int, typer.Option(min=1, max=64, help="Time this many replicas beside one.")] = 1,
+    plot: Annotated[
+        Path | None, typer.Option(callback=check_path, help="Draw deltas and replicas into this .png, .svg or .pdf.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time a sync from two trainer ranks to one TP 2 replica by every method, and check each result bit for bit.
+    """Time a sync from two trainer ranks to one TP 2 replica, by every method.
 
-    With --changed, --link-gbps or --replicas, time weightsync over tcp against itself instead.
+    With --changed, --link-gbps, --replicas or --plot, time weightsync over tcp against itself instead.
     """
-    is_fleet = (changed, link_gbps, replicas, plot) != (None, None, 1, None)
-    if sum((is_fleet, ranks is not None, (methods, parts, device) != ("all", "all", None))) > 1:
+    is_fleet, nbytes = (changed, link_gbps, replicas, plot) != (None, None, 1, None), size_mib << 20
+    if is_fleet + (device is not None) + ((methods, parts) != ("all", "all")) > 1:
         raise UsageError(
-            "these are three benchmarks, so give options of only one: --methods, --parts and --device; "
-            "--changed, --link-gbps, --replicas and --plot; or --ranks"
+            "give options of only one comparison: --methods and --parts; --device; "
+            "or --changed, --link-gbps, --replicas and --plot"
         )
-    if is_fleet:
-        return _fleet(size_mib << 20, rounds, _fractions(changed), replicas, link_gbps, plot, as_json)
-    if ranks:
-        return _fixed_cost(ranks, as_json)
-
-    from weightsync.bench.methods import METHODS
-
-    names, chosen = _choose("--methods", methods, METHODS), _choose("--parts", parts, _PARTS)
-
     if device not in (None, "cpu", "cuda"):
         raise UsageError(f"--device: cannot read {device!r}; give cuda or cpu (CUDA_VISIBLE_DEVICES chooses a GPU)")
-    if device and (methods, parts) != ("all", "all"):
-        raise UsageError("--device has its own methods; leave out --methods and --parts")
+    if is_fleet:
+        from weightsync.bench.fleet import run as fleet
 
-    from weightsync.bench.sync import run, run_on
-
-    nbytes, say = size_mib << 20, console(stderr=True).print
-    report = run_on(device, nbytes, rounds, say) if device else run(names, chosen, nbytes, rounds, say)
-    if as_json:
-        print_json(report.as_json())
+        report = fleet.run(nbytes, _fractions(changed), replicas, link_gbps, rounds)
     else:
-        _print_sync(report)
-    return None
+        from weightsync.bench.sync.methods import METHODS
+        from weightsync.bench.sync.run import PARTS, run, run_on
 
-
-def _fleet(
-    nbytes: int, rounds: int, changed: list[float], replicas: int, gbps: float | None, plot: Path | None, as_json: bool
-) -> None:
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Torch would warn of each address that has no name.
+        names, chosen = _choose("--methods", methods, METHODS), _choose("--parts", parts, PARTS)
+        report = run_on(device, nbytes, rounds) if device else run(names, chosen, nbytes, rounds)
+    _show(report, as_json)
     if plot:
         from weightsync.bench.fleet.plot import draw
-        from weightsync.dryrun.plot import check_path
 
-        check_path(plot)
-    from weightsync.bench.fleet.run import compare
-
-    report = compare(nbytes, changed, replicas, gbps, rounds, console(stderr=True).print)
-    if as_json:
-        print_json(report.as_json())
-    else:
-        rows = [
-            [str(case), f"{1e3 * each.seconds:,.1f}", format_bytes(each.nbytes), f"{1e3 * each.pause_seconds:,.1f}"]
-            for case, each in report.results.items()
-        ]
-        table = [["Case", "median ms", "trainers sent", "pause ms"], *rows]
-        _print(f"{report.title}, checked bit for bit", [table], report.targets, {})
-    if plot:
-        draw(report).savefig(plot, dpi=150, metadata={"Date": None} if plot.suffix == ".svg" else None)
+        save(draw(report), plot)
 
 
-def _fixed_cost(ranks: int, as_json: bool) -> None:
-    from weightsync.bench.fleet.run import fixed_cost
-    from weightsync.bench.target import Target
+@bench.command()
+def fixed_cost(
+    ranks: Annotated[int, typer.Option(min=1, max=64, help="Processes on each side.")] = 2,
+    rounds: Rounds = 200,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time syncs of tiny tensors, back to back."""
+    from weightsync.bench.fleet import run
 
-    median_s, p99_s = fixed_cost(ranks)
-    targets = [Target("a sync's fixed cost, ms", 1e3 * median_s, "at most", 2)] if ranks == 2 else []
-    if as_json:
-        print_json({"ranks": ranks, "median_seconds": median_s, "p99_seconds": p99_s})
-    else:
-        table = [
-            ["Ranks", "median ms", "p99 ms"],
-            [f"{ranks} to {ranks}", f"{1e3 * median_s:.2f}", f"{1e3 * p99_s:.2f}"],
-        ]
-        _print("sync() on small tensors, back to back, with a TCPStore", [table], targets, {})
+    _show(run.fixed_cost(ranks, rounds), as_json)
+
+
+@bench.command()
+def engine(
+    transport: Annotated[str, typer.Option(help="Some of shm,verbs,efa,tcp. `all` is those that work.")] = "all",
+    methods: Annotated[str, typer.Option(help="Some of weightsync,nixl,memcpy,socket.")] = "all",
+    sizes: Annotated[
+        str | None, typer.Option(help=f"Of single writes. Default: {_SIZES}, or none with --page-sizes.")
+    ] = None,
+    page_sizes: Annotated[
+        str | None, typer.Option(help=f"In writes of 256 pages. Default: {_PAGE_SIZES}, or none with --sizes.")
+    ] = None,
+    rounds: Rounds = 5,
+    pool_mib: Annotated[int, typer.Option(min=1, help="What the writes cycle through, well above the cache.")] = 512,
+    listen: Annotated[str | None, typer.Option(metavar="ADDRESS[:PORT]", help="Receive for one --peer.")] = None,
+    peer: Annotated[str | None, typer.Option(metavar="ADDRESS:PORT", help="Write to the host that listens.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time single and paged writes on each transport, beside NIXL, memcpy and a plain socket."""
+    from weightsync.bench.engine import run
+    from weightsync.bench.engine.methods import KINDS
+    from weightsync.bench.engine.pool import Case
+    from weightsync.bench.engine.sender import Effort
+    from weightsync.engine.transports import TRANSPORTS
+
+    if listen is not None:
+        if peer is not None:
+            raise UsageError("give --listen on one host, and --peer on the other")
+        run.listen(listen)
+        return
+    if sizes is None and page_sizes is None:
+        sizes, page_sizes = _SIZES, _PAGE_SIZES
+    cases = [Case(size) for size in _sizes("--sizes", sizes)]
+    cases += [Case(size, run.PAGES_PER_WRITE) for size in _sizes("--page-sizes", page_sizes)]
+    transports = [] if transport == "all" else _choose("--transport", transport, TRANSPORTS)
+    with _libraries_on_stderr():
+        report = run.run(peer, transports, _choose("--methods", methods, KINDS), cases, Effort(pool_mib << 20, rounds))
+    _show(report, as_json)
+
+
+@bench.command()
+def rails(
+    link_gbps: Annotated[float, typer.Option(min=0.1, max=1000, help="Each rail's limit, in Gbit/s.")] = 1.0,
+    rounds: Rounds = 5,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time a large write striped over 1, 2 and 4 rate-limited rails."""
+    from weightsync.bench.engine.rails import run
+
+    _show(run(link_gbps, rounds), as_json)
+
+
+@bench.command()
+def kv(
+    pages: Annotated[int, typer.Option(min=1, help="Of the request, in each layer's K and V. 16 tokens each.")] = 128,
+    layers: Annotated[int, typer.Option(min=1, max=1024, help="Of the model.")] = 32,
+    rounds: Rounds = 100,
+    transport: OneTransport = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Time one request's KV cache, in scattered pages of 32 KiB, beside gloo and memcpy."""
+    from weightsync.bench.kv.rank import Workload
+    from weightsync.bench.kv.run import run
+
+    _show(run(Workload(layers, pages), rounds, transport), as_json)
+
+
+@bench.command()
+def moe(
+    tokens: Annotated[str, typer.Option(help="On each rank. Each number is timed by itself.")] = "128,4096",
+    ranks: Annotated[int, typer.Option(min=2, max=256, help="Processes, a power of two. Give each a core.")] = 2,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="Timed rounds of each method. By default 40 to 500, by the size.")
+    ] = None,
+    transport: OneTransport = "auto",
+    as_json: JsonFlag = False,
+) -> None:
+    """Time dispatch and combine for 256 experts, top 8 and hidden size 7168, beside gloo."""
+    if not re.fullmatch(r"[1-9][0-9]{0,6}(,[1-9][0-9]{0,6})*", tokens):
+        raise UsageError(f"--tokens: cannot read {tokens!r}; give positive numbers, like 128,4096")
+    if ranks & (ranks - 1):
+        raise UsageError(f"--ranks: 256 experts cannot be shared evenly among {ranks}; give a power of two")
+
+    from weightsync.bench.moe.run import run
+
+    _show(run(ranks, [int(each) for each in tokens.split(",")], rounds, transport), as_json)
+
+
+@bench.command()
+def archive(
+    size_mib: Annotated[
+        int, typer.Option(min=1, help="The model's size. It needs 8 times as much memory, and as much in TMPDIR.")
+    ] = 1024,
+    rounds: Rounds = 5,
+    parts: Annotated[str, typer.Option(help="Some of disk,peers,s3,sync. What cannot run here is skipped.")] = "all",
+    as_json: JsonFlag = False,
+) -> None:
+    """Time loads from the disk, from peers and from S3, and a sync while archiving."""
+    from weightsync.bench.archive.run import PARTS, run
+
+    _show(run(_choose("--parts", parts, PARTS), size_mib << 20, rounds), as_json)
+
+
+@bench.command()
+def vllm(
+    model: Annotated[str, typer.Option(help="A hub id or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rounds: Rounds = 5,
+    link_gbps: Annotated[
+        float, typer.Option(min=0, max=1000, help="The link's limit, in Gbit/s. 0 leaves the link out.")
+    ] = 1.0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time how long an update pauses vLLM, beside its own reload, on one host and over a slow link."""
+    from weightsync.rollout.vllm import local
+
+    local.require("this benchmark")
+
+    from weightsync.bench.vllm.run import run
+
+    _show(run(model, rounds, link_gbps), as_json)
+
+
+@bench.command()
+def fp8(rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
+    """Time quantising one weight to block FP8 on one core, beside the same in torch ops."""
+    from weightsync.bench.fp8 import run
+
+    _show(run(rounds), as_json)
+
+
+def _choose(flag: str, text: str, known: Collection[str]) -> list[str]:
+    given = {name.strip() for name in text.lower().split(",")}
+    if unknown := sorted(given - {"all", *known}):
+        raise UsageError(f"{flag}: cannot read {unknown[0]!r}; give `all`, or some of {','.join(known)}")
+    return [name for name in known if given & {"all", name}]
 
 
 def _fractions(text: str | None) -> list[float]:
@@ -147,101 +249,6 @@ def _fractions(text: str | None) -> list[float]:
         if all(0 < fraction <= 1 for fraction in fractions):
             return fractions
     raise UsageError(f"--changed: cannot read {text!r}; give fractions above 0 and up to 1, like 0.01,1")
-
-
-@bench.command()
-def engine(
-    transport: Annotated[str, typer.Option(help="Some of shm,verbs,efa,tcp. `all` is those that work.")] = "all",
-    methods: Annotated[str, typer.Option(help="Some of weightsync,nixl,memcpy,socket.")] = "all",
-    sizes: Annotated[str | None, typer.Option(help=f"Single writes. Default: {_SIZES}, or none with --pages.")] = None,
-    pages: Annotated[str | None, typer.Option(help=f"Page sizes. Default: {_PAGES}, or none with --sizes.")] = None,
-    pages_per_write: Annotated[int, typer.Option(min=2)] = 256,
-    rounds: Annotated[int, typer.Option(min=1, help="Turns of each method, for bandwidth and for latency.")] = 5,
-    seconds: Annotated[float, typer.Option(min=0, max=60, help="How long a turn should last.")] = 0.1,
-    depth: Annotated[int, typer.Option(min=1, max=1024, help="Writes in flight, for bandwidth.")] = 16,
-    pool_mib: Annotated[int, typer.Option(min=1, help="What the writes cycle through, well above the cache.")] = 512,
-    listen: Annotated[str | None, typer.Option(metavar="ADDRESS[:PORT]", help="Receive for one --peer.")] = None,
-    peer: Annotated[str | None, typer.Option(metavar="ADDRESS:PORT", help="Write to the host that listens.")] = None,
-    rails: Annotated[str | None, typer.Option(help="Compare numbers of rate-limited veth rails, like 1,2,4.")] = None,
-    rail_mbit: Annotated[int, typer.Option(min=1, help="The limit on each of --rails, in Mbit/s.")] = 1000,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the tables as Markdown.")] = False,
-    as_json: JsonFlag = False,
-) -> None:
-    """Time single and paged writes on each transport, beside NIXL, memcpy and a plain socket, and check every byte."""
-    from weightsync.bench.engine import rails as veth
-    from weightsync.bench.engine import run
-    from weightsync.bench.engine.methods import KINDS
-    from weightsync.bench.engine.pool import Case
-    from weightsync.bench.engine.sender import Effort
-    from weightsync.engine import TRANSPORTS
-    from weightsync.engine.topology import MAX_RAILS
-
-    if sum(mode is not None for mode in (listen, peer, rails)) > 1:
-        raise UsageError("give only one of --listen, --peer and --rails")
-    say = partial(console(stderr=True).print, soft_wrap=True)
-    if listen is not None:
-        run.listen(listen, say)
-        return
-    if sizes is None and pages is None:
-        sizes, pages = (_SIZES, _PAGES) if rails is None else ("32M", None)
-    cases = [Case(size) for size in _sizes("--sizes", sizes)]
-    cases += [Case(size, pages_per_write) for size in _sizes("--pages", pages)]
-    if rails is None:
-        if (largest := max(cases, key=lambda case: case.nbytes)).nbytes > pool_mib << 20:
-            raise UsageError(f"--pool-mib: a write of {largest} does not fit in {pool_mib} MiB; raise it")
-        transports = [] if transport == "all" else _choose("--transport", transport, TRANSPORTS)
-        kinds, effort = _choose("--methods", methods, KINDS), Effort(pool_mib << 20, rounds, seconds, depth)
-        with _libraries_on_stderr():
-            report = run.run(peer, transports, kinds, cases, effort, say)
-        if not report.results and not report.skipped:
-            raise UsageError(
-                "--methods: none has such writes; memcpy is for shm, socket for tcp, and neither has pages"
-            )
-    else:
-        if len(cases) > 1:
-            raise UsageError("--rails times one shape of write; give one size in --sizes or --pages")
-        counts = [int(count) for count in _choose("--rails", rails, [str(n + 1) for n in range(MAX_RAILS)])]
-        say(f"Timing {cases[0]} over rails of {rail_mbit:,} Mbit/s")
-        # One write at a time, so that only striping can use several rails. The cache does not matter at these rates.
-        report = veth.run(counts, rail_mbit, cases[0], Effort(-(-cases[0].nbytes >> 20) << 20, rounds, seconds, 1))
-    if as_json:
-        print_json(report.as_json())
-    else:
-        _print_engine(report, markdown)
-
-
-@bench.command()
-def fp8(
-    rows: Annotated[int, typer.Option(min=128, help="Of the weight, which should be well above the cache.")] = 18432,
-    columns: Annotated[int, typer.Option(min=128)] = 7168,
-    rounds: Annotated[int, typer.Option(min=1, help="Timed rounds of each method, after one to warm up.")] = 5,
-    as_json: JsonFlag = False,
-) -> None:
-    """Time quantising one weight to block FP8 on one core, beside the same in torch ops, and check every bit."""
-    if rows % 128 or columns % 128:
-        raise UsageError(f"--rows and --columns: {rows} by {columns} is not whole blocks; give multiples of 128")
-
-    from weightsync.bench.fp8 import run
-
-    report = run(rows, columns, rounds)
-    if as_json:
-        print_json(report.as_json())
-        return
-    tables = [[[f"From {dtype}", "best ms", "median ms", "over torch"]] for dtype in report.timings]
-    for table, (dtype, timings) in zip(tables, report.timings.items(), strict=True):
-        for method, timing in timings.items():
-            times = (f"{1e3 * seconds:,.1f}" for seconds in (timing.best_seconds, timing.median_seconds))
-            table.append([method, *times, f"{report.over_torch(dtype, method):.2f}"])
-    _print(
-        f"A weight of {rows:,} by {columns:,} to block FP8 on one core, checked bit for bit", tables, report.targets, {}
-    )
-
-
-def _choose(flag: str, text: str, known: Collection[str]) -> list[str]:
-    given = {name.strip() for name in text.lower().split(",")}
-    if unknown := sorted(given - {"all", *known}):
-        raise UsageError(f"{flag}: cannot read {unknown[0]!r}; give `all`, or some of {','.join(known)}")
-    return [name for name in known if given & {"all", name}]
 
 
 def _sizes(flag: str, text: str | None) -> list[int]:
@@ -265,65 +272,22 @@ def _libraries_on_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def _print_sync(report: "Report") -> None:
-    times = [["Method", "tensors", "best ms", "median ms"]]
-    for trial, timing in report.timings.items():
-        seconds = (timing.best_seconds, timing.median_seconds)
-        times.append([trial.method.label, f"{len(trial.workload.weights):,}", *(f"{1e3 * s:,.2f}" for s in seconds)])
-    title = f"{format_bytes(report.nbytes)} of bf16, from 2 trainer ranks to one TP 2 replica, checked bit for bit"
-    _print(title, [times], report.targets, report.skipped)
-
-
-def _print_engine(report: "EngineReport", markdown: bool) -> None:
-    from weightsync.bench.engine.report import PERCENTILES
-
-    if report.rail_mbit:
-        rails = [["Rails", "MB/s", "of their limit"]]
-        for result in report.results:
-            count, speed = result.method.rails, result.bytes_per_second / 1e6
-            rails.append([str(count), f"{speed:,.1f}", f"{8 * speed / (count * report.rail_mbit):.0%}"])
-        title = f"Writes of {report.results[0].case} over veth rails of {report.rail_mbit:,} Mbit/s each"
-        _print(f"{title}, checked byte for byte", [rails], report.targets, report.skipped, markdown)
+def _show(report: "Report", as_json: bool) -> None:
+    if as_json:
+        print_json(report.as_json())
         return
-    tables: dict[str, list[list[str]]] = {}
-    for result in report.results:
-        transport, ratios = result.method.transport, report.over_nixl(result)
-        header = [transport, "method", "GB/s", *(f"p{p} us" for p in PERCENTILES), "over NIXL"]
-        row = [str(result.case), result.method.label, f"{result.bytes_per_second / 1e9:.2f}"]
-        row += [f"{1e6 * result.latency_seconds(p):,.1f}" for p in PERCENTILES]
-        tables.setdefault(transport, [header]).append([*row, "{:.2f}, {:.2f}".format(*ratios) if ratios else ""])
-    title = (
-        f"Writes through pools of {report.effort.pool_bytes >> 20:,} MiB, checked byte for byte. Latency is a round "
-        "trip.\nOver NIXL: our bandwidth over its best, and its best p50 over ours."
-    )
-    _print(title, list(tables.values()), report.targets, report.skipped, markdown)
-
-
-def _print(
-    title: str, tables: list[list[list[str]]], targets: list["Target"], skipped: dict[str, str], markdown: bool = False
-) -> None:
-    """A table's first row is its header."""
     from rich.table import Column, Table
 
     verdicts = [["Target", "measured", "bound", ""]] + [
-        [
-            target.name,
-            f"{target.measured:.3g}",
-            f"{target.relation} {target.bound:g}",
-            "met" if target.met else "MISSED",
-        ]
-        for target in targets
+        [each.name, f"{each.measured:.3g}", f"{each.relation} {each.bound:g}", "met" if each.met else "MISSED"]
+        for each in report.targets
     ]
     out = console()
-    out.print(title, soft_wrap=True)
-    for header, *rows in (table for table in [*tables, verdicts] if len(table) > 1):
-        if markdown:
-            lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
-            out.print("", lines[0], "|---|" + "--:|" * (len(header) - 1), *lines[1:], sep="\n", soft_wrap=True)
-            continue
+    out.print(report.title, soft_wrap=True)
+    for header, *rows in (table for table in [*report.tables, verdicts] if len(table) > 1):
         table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=None, pad_edge=False)
         for row in rows:
             table.add_row(*row)
         out.print("", table)
-    for name, reason in skipped.items():
+    for name, reason in report.skipped.items():
         out.print(f"Skipped {name}: {reason}", soft_wrap=True)

@@ -18,11 +18,10 @@ _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold 
 
 def doctor(
     transport: Annotated[
-        list[str] | None,
-        typer.Option(help="Try only this transport, and fail if it is absent: shm, tcp, verbs or efa. Repeatable."),
+        str | None, typer.Option(help="Try only these of shm,verbs,efa,tcp, and fail if one is absent.")
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds after which one check counts as hung.")] = 60.0,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Check this machine: transports, NICs, GPUs, limits and versions, with a real write on each rail."""
     from dataclasses import asdict
@@ -30,21 +29,21 @@ def doctor(
     from weightsync.doctor import examine
     from weightsync.doctor.finding import TRANSPORTS
 
-    names = [name.strip() for each in transport or () for name in each.split(",")]
+    names = [] if transport is None else [name.strip() for name in transport.lower().split(",")]
     if unknown := [name for name in names if name not in TRANSPORTS]:
-        raise UsageError(f"there is no transport {unknown[0]!r}; --transport takes {', '.join(TRANSPORTS)}")
+        raise UsageError(f"--transport: cannot read {unknown[0]!r}; give some of {','.join(TRANSPORTS)}")
     if not 0 < timeout <= 86400:
         raise UsageError(f"--timeout must be above 0 and at most 86400 seconds, not {timeout:g}")
     findings = examine(names, timeout_s=timeout)
     ok = all(finding.status != "failed" for finding in findings)
-    if json:
+    if as_json:
         print_json({"ok": ok, "findings": [asdict(finding) for finding in findings]})
     else:
-        show(findings)
+        _show(findings)
     raise typer.Exit(0 if ok else 1)
 
 
-def show(findings: Sequence["Finding"]) -> None:
+def _show(findings: Sequence["Finding"]) -> None:
     from rich.text import Text
 
     out = console()

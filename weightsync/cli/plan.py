@@ -9,6 +9,7 @@ import typer
 
 from weightsync.cli.live import NamespaceOption, StoreOption, live_store
 from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.cli.plot import check_path, save
 from weightsync.errors import PlanError, UsageError
 from weightsync.units import count
 
@@ -20,29 +21,42 @@ _AXES = {"trainer": ("fsdp", "dp", "tp", "pp", "ep"), "rollout": ("tp", "pp", "e
 
 
 def plan(
-    config: Annotated[Path | None, typer.Argument(help="A job's config file. Flags override it.")] = None,
-    model: Annotated[str | None, typer.Option(help="A hub id, a model's folder or its config.json.")] = None,
-    trainer: Annotated[str | None, typer.Option(help="Such as fsdp=16,pp=2,ep=8; also dp, tp and dtype.")] = None,
-    rollout: Annotated[str | None, typer.Option(help="One replica, such as tp=8; also pp, ep and dtype.")] = None,
-    replicas: Annotated[int | None, typer.Option(help="How many replicas.  [default: 1]")] = None,
-    quant: Annotated[str | None, typer.Option(help="fp8: the rollouts hold block FP8. Or none.")] = None,
-    link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s.  [default: 400]")] = None,
-    changed: Annotated[float | None, typer.Option(help="Predict a delta of this fraction of the values.")] = None,
-    channel: Annotated[str | None, typer.Option(help="Plan this live channel instead of a model.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Argument(help="A job's config, of which model, trainer, rollout and link_gbps count. Flags override it."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A hub id (only its config.json is fetched), a model's folder or a config.json.")
+    ] = None,
+    trainer: Annotated[
+        str | None, typer.Option(help="Sizes of fsdp, dp, tp, pp and ep, like fsdp=16,pp=2. Also dtype=float32.")
+    ] = None,
+    rollout: Annotated[
+        str | None, typer.Option(help="One replica's sizes of tp, pp and ep, like tp=8. Also dtype=bfloat16.")
+    ] = None,
+    replicas: Annotated[int | None, typer.Option(help="How many replicas. Default: 1.")] = None,
+    quant: Annotated[
+        str | None, typer.Option(help="fp8: the rollouts hold block FP8. none: they do not, whatever the config says.")
+    ] = None,
+    link_gbps: Annotated[float | None, typer.Option(help="Each rank's link, in Gbit/s. Default: 400.")] = None,
+    changed: Annotated[
+        float | None, typer.Option(help="Predict a delta between GPUs, with this fraction of the values changed.")
+    ] = None,
+    channel: Annotated[
+        str | None, typer.Option(help="Plan this live channel's manifests instead. Add --store or --namespace.")
+    ] = None,
     store: StoreOption = None,
     namespace: NamespaceOption = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the traffic into this .png, .svg or .pdf file.")] = None,
-    json: JsonFlag = False,
+    plot: Annotated[
+        Path | None, typer.Option(callback=check_path, help="Draw the traffic into this .png, .svg or .pdf file.")
+    ] = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Predict a sync's bytes, memory and time, without weights or GPUs."""
     if link_gbps is not None and not 0 < link_gbps < math.inf:
         raise UsageError(f"--link-gbps {link_gbps:g}: give a speed above 0, such as 400")
     if changed is not None and not 0 <= changed <= 1:
         raise UsageError(f"--changed {changed:g}: give a fraction from 0 to 1, such as 0.01 for 1% of the values")
-    if plot is not None:
-        from weightsync.dryrun import plot as plotting
-
-        plotting.check_path(plot)
 
     try:
         if channel is None:
@@ -57,8 +71,10 @@ def plan(
         raise UsageError("\n  ".join(["this layout is impossible:", *error.faults])) from None
 
     if plot is not None:
-        plotting.save(forecast, "; ".join(f"{label}: {text}" for label, text in subject.items()), plot)
-    if json:
+        from weightsync.dryrun.plot import draw
+
+        save(draw(forecast, "; ".join(f"{label}: {text}" for label, text in subject.items())), plot)
+    if as_json:
         print_json(forecast.as_json())
     else:
         from weightsync.dryrun.text import render

@@ -19,12 +19,12 @@ Layout = tuple[Manifest, ...]
 
 
 @dataclass(frozen=True)
-class Load:
+class RankCost:
     """One rank in one sync. A trainer has no replica, and sends; a rollout rank receives."""
 
     replica: str | None
     rank: int
-    bytes: int
+    nbytes: int  # On its link.
     writes: int
     weights_bytes: int
     memory_bytes: int  # With a rollout's spare buffer, or a trainer's FP8 copies.
@@ -36,8 +36,8 @@ class Forecast:
 
     parameters: int
     link_gbps: float
-    trainers: tuple[Load, ...]
-    rollouts: tuple[Load, ...]
+    trainers: tuple[RankCost, ...]
+    rollouts: tuple[RankCost, ...]
     traffic: Mapping[str, Cargo]  # By replica: what each of its ranks gets of each trainer rank's values.
     changed: float | None  # The fraction of the values that a delta carries. None for a dense sync.
     chains: list[list[str]]  # The trainers write to the first replica of each.
@@ -65,16 +65,16 @@ class Forecast:
         cargoes = {name: cargoes[name] for name in replicas}
         sync = Sync([(cargoes[chain[0]], len(chain)) for chain in all_chains], (held + fp8_bytes) * (fp8_bytes > 0))
 
-        def loads(replica: str | None, nbytes: Ints, writes: Ints, held: Ints, extra: Ints) -> list[Load]:
+        def costs(replica: str | None, nbytes: Ints, writes: Ints, held: Ints, extra: Ints) -> list[RankCost]:
             rows = np.column_stack([nbytes, writes, held, held + extra]).tolist()
-            return [Load(replica, rank, *row) for rank, row in enumerate(rows)]
+            return [RankCost(replica, rank, *row) for rank, row in enumerate(rows)]
 
         sent = np.sum([cargo.nbytes.sum(axis=1) for cargo, _ in sync.chains], axis=0)
         posted = np.sum([cargo.writes.sum(axis=1) for cargo, _ in sync.chains], axis=0)
-        senders, receivers = loads(None, sent, posted, held, fp8_bytes), []
+        senders, receivers = costs(None, sent, posted, held, fp8_bytes), []
         for name, cargo in cargoes.items():
             kept = np.array([weights[manifest] for manifest in replicas[name]])
-            receivers += loads(name, cargo.nbytes.sum(axis=0), cargo.writes.sum(axis=0), kept, kept)
+            receivers += costs(name, cargo.nbytes.sum(axis=0), cargo.writes.sum(axis=0), kept, kept)
         seconds = sync.seconds(link_gbps)
         return cls(parameters, link_gbps, tuple(senders), tuple(receivers), cargoes, changed, all_chains, seconds)
 
@@ -84,27 +84,27 @@ class Forecast:
 
     @property
     def bytes_total(self) -> int:
-        return sum(load.bytes for load in self.rollouts)
+        return sum(cost.nbytes for cost in self.rollouts)
 
     @property
     def writes(self) -> int:
-        return sum(load.writes for load in self.rollouts)
+        return sum(cost.writes for cost in self.rollouts)
 
     @cached_property
-    def busiest(self) -> Load:
-        return max(self.trainers + self.rollouts, key=lambda load: load.bytes)
+    def busiest(self) -> RankCost:
+        return max(self.trainers + self.rollouts, key=lambda cost: cost.nbytes)
 
     @property
     def bound_seconds(self) -> float:
         """No order of these writes beats the time that the busiest link needs for its bytes."""
-        return self.busiest.bytes * 8 / (self.link_gbps * 1e9)
+        return self.busiest.nbytes * 8 / (self.link_gbps * 1e9)
 
     def as_json(self) -> dict[str, object]:
         totals = ("parameters", "bytes_total", "writes", "link_gbps", "predicted_seconds", "bound_seconds")
         return {key: getattr(self, key) for key in (*totals, "changed", "delivery", "chains")} | {
             "busiest_link": asdict(self.busiest),
-            "trainers": [asdict(load) for load in self.trainers],
-            "rollouts": [asdict(load) for load in self.rollouts],
+            "trainers": [asdict(cost) for cost in self.trainers],
+            "rollouts": [asdict(cost) for cost in self.rollouts],
         }
 
 

@@ -1,35 +1,16 @@
 """A forecast as a picture: the bytes from each sender to each receiver, and the sum on each rank's link."""
 
-from pathlib import Path
-
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from weightsync.dryrun.forecast import Forecast
-from weightsync.errors import UsageError
 from weightsync.units import format_bytes, format_seconds
 
 # More replicas than this are too narrow to name.
 MAX_NAMED_REPLICAS = 16
-
-
-def check_path(path: Path) -> None:
-    """So that a bad path is refused before the planning."""
-    if path.suffix.lower().removeprefix(".") not in FigureCanvasBase.get_supported_filetypes():
-        raise UsageError(f"--plot {path}: end the name in an image format, such as .png, .svg or .pdf")
-    if not path.parent.is_dir():
-        raise UsageError(f"--plot {path}: there is no folder {path.parent}")
-
-
-def save(forecast: Forecast, title: str, path: Path) -> None:
-    try:
-        draw(forecast, title).savefig(path, dpi=150)
-    except OSError as error:
-        raise UsageError(f"--plot {path}: {error.strerror}") from None
 
 
 def draw(forecast: Forecast, title: str) -> Figure:
@@ -65,7 +46,7 @@ def draw(forecast: Forecast, title: str) -> Figure:
     senders, receivers = nbytes.shape
     received.stairs(nbytes.sum(axis=0), np.arange(receivers + 1) - 0.5, fill=True, color="grey")
     received.set(xlim=pairs.get_xlim(), xticks=[], ylabel="received")
-    on_links = [load.bytes for load in forecast.trainers]  # Less than the rows' sums, if replicas relay.
+    on_links = [cost.nbytes for cost in forecast.trainers]  # Less than the rows' sums, if replicas relay.
     sent.stairs(on_links, np.arange(senders + 1) - 0.5, fill=True, color="grey", orientation="horizontal")
     sent.set(ylim=pairs.get_ylim(), yticks=[], xlabel="sent")
     for axis in (received.yaxis, sent.xaxis):

@@ -6,38 +6,27 @@ from contextlib import closing
 import pytest
 
 from tests.veth import Host
-from weightsync import cli
 from weightsync.bench.archive import run
 from weightsync.bench.archive.line import FAR, Line
-from weightsync.bench.archive.ranks import Rollout, Trainer
+from weightsync.bench.archive.rank import Rollout, Trainer
 from weightsync.bench.errors import BenchError
 from weightsync.bench.workload import llama
 
 
-def bench(*arguments):
-    try:
-        cli.main(["bench", "archive", "--rounds=1", *arguments])
-    except SystemExit as exit:
-        return exit.code
-    return 0
-
-
 @pytest.mark.slow
-def test_every_target_is_measured(capfd):
-    assert not bench("--size-mib=64", "--json")
-    report = json.loads(capfd.readouterr().out)
+def test_every_target_is_measured(bench):
+    report = json.loads(bench("archive --rounds=1 --size-mib=64 --json"))
     if report["skipped"]:
         pytest.skip(str(report["skipped"]))
     assert len(report["targets"]) == 8
     assert 1 < report["fetched_over_own"]["rows"] < report["fetched_over_own"]["llama"]
 
 
-def test_it_prints_tables_and_says_what_it_skips(capfd, monkeypatch):
+def test_it_prints_tables_and_says_what_it_skips(bench, monkeypatch):
     monkeypatch.setattr(run, "find_weed", lambda: None)
-    assert not bench("--size-mib=1", "--parts=disk,s3")
-    out = capfd.readouterr().out
+    out = bench("archive --rounds=1 --size-mib=1 --parts=disk,s3")
     assert "load_file and load_state_dict" in out and "Skipped loads from S3: install SeaweedFS" in out
-    assert bench("--parts=tape") == 2
+    assert "--parts" in bench("archive --parts=tape", status=2)
 
 
 def test_the_wrong_tier_and_the_wrong_weights_are_noticed(tmp_path):

@@ -1,5 +1,3 @@
-"""The engine's benchmark at a few KiB. It checks every turn's bytes itself, and these tests judge no time."""
-
 import json
 import os
 import subprocess
@@ -8,18 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.veth import Host
 from weightsync.bench import nixl_agent
-from weightsync.bench.engine import pool, receiver
-from weightsync.bench.engine.methods import Method, Site, methods_on
+from weightsync.bench.engine import pool, rails, receiver, sender
+from weightsync.bench.engine.methods import Site, methods_on
 from weightsync.bench.engine.pool import Case
-from weightsync.bench.engine.report import Report
+from weightsync.bench.engine.report import report
 from weightsync.bench.engine.sender import Effort, Result, Sender, stream
 from weightsync.bench.errors import BenchError
-from weightsync.bench.methods import why_missing
-from weightsync.cli import main
+from weightsync.bench.sync.methods import why_missing
 
-QUICK = ["bench", "engine", "--pool-mib=2", "--rounds=1", "--seconds=0"]
-EFFORT = Effort(pool_bytes=1 << 20, rounds=1, seconds=0, depth=4)
+QUICK = "engine --pool-mib=2 --rounds=1"
+EFFORT = Effort(pool_bytes=1 << 20, rounds=1, depth=4)
 
 
 def require(reason):
@@ -27,63 +25,61 @@ def require(reason):
         (pytest.fail if os.environ.get("WEIGHTSYNC_TEST_STRICT") else pytest.skip)(reason)
 
 
-def bench(*args, status=0, capture):
-    with pytest.raises(SystemExit) as stop:
-        main([*QUICK, *args])
-    output = capture.readouterr()
-    assert stop.value.code == status, output.err
-    return output.err if status else output.out
+@pytest.fixture(autouse=True)
+def _shortest_turns(monkeypatch):
+    monkeypatch.setattr(sender, "TURN_S", 0)
 
 
 def test_every_method_delivers_without_torch():
     require(why_missing("tcp") or nixl_agent.why_missing())
-    program = "import sys; sys.modules['torch'] = None; from weightsync.cli import main; main()"
-    flags = ["--transport=shm,tcp", "--sizes=3K,1M", "--pages=1K", "--pages-per-write=5", "--json"]
-    report = json.loads(subprocess.check_output([sys.executable, "-c", program, *QUICK, *flags]))
+    program = (
+        "import sys; sys.modules['torch'] = None; from weightsync.bench.engine import run, sender; "
+        "sender.TURN_S, run.PAGES_PER_WRITE = 0, 5; from weightsync.cli import main; main()"
+    )
+    words = f"bench {QUICK} --transport=shm,tcp --sizes=3K,1M --page-sizes=1K --json".split()
+    report = json.loads(subprocess.check_output([sys.executable, "-c", program, *words]))
 
-    assert report.keys() == {"effort", "rail_mbit", "results", "speedup", "targets", "skipped"}
+    assert report.keys() == {"effort", "cases", "speedup", "targets", "skipped"}
     assert report["skipped"] == {}
     assert report["speedup"]["shm_vs_memcpy"] is None  # It needs 32 MiB.
     assert report["speedup"]["tcp_vs_socket"] > 0
     everything = {"shm": ["weightsync", "nixl", "nixl, no CMA", "memcpy"], "tcp": ["weightsync", "nixl", "socket"]}
-    assert [(row["transport"], row["page_bytes"], row["pages"], row["method"]) for row in report["results"]] == [
+    assert [(row["transport"], row["page_bytes"], row["pages"], row["method"]) for row in report["cases"]] == [
         (transport, page_bytes, pages, method)
         for transport, methods in everything.items()
         for page_bytes, pages in [(3 << 10, 1), (1 << 20, 1), (1 << 10, 5)]
         for method in (methods if pages == 1 else methods[:-1])
     ]
-    for row in report["results"]:
-        assert 0 < row["latency_seconds"]["p50"] <= row["latency_seconds"]["p95"] <= row["latency_seconds"]["p99"]
+    for row in report["cases"]:
+        assert 0 < row["p50_seconds"] <= row["p95_seconds"] <= row["p99_seconds"]
         assert row["rounds_bytes_per_second"] == [row["bytes_per_second"]]
         assert (row["over_nixl"] is not None) == (row["method"] == "weightsync")
     assert {tuple(target) for target in report["targets"]} == {("name", "measured", "relation", "bound", "met")}
 
 
-def test_a_listener_serves_a_peer(capfd):
+def test_a_listener_serves_a_peer(bench):
     command = [sys.executable, "-m", "weightsync", "bench", "engine", "--listen=127.0.0.1"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as listener:
         try:
             address = listener.stderr.readline().split()[-1]
-            flags = ["--transport=shm", "--methods=weightsync", "--pages=1K", "--markdown"]
-            output = bench(f"--peer={address}", *flags, capture=capfd)
+            output = bench(f"{QUICK} --peer={address} --transport=shm --methods=weightsync --page-sizes=1K")
             assert listener.wait(30) == 0
         finally:
             listener.kill()
-    firsts = [line.split(" | ")[0] for line in output.splitlines() if line.startswith("| ")]
-    assert firsts == ["| shm", "| 256 x 1 KiB", "| Target", "| shm: 1 KiB pages, millions a second"]
+    firsts = [line.partition("  ")[0] for line in output.splitlines()[2:] if line.strip()]
+    assert firsts == ["shm", "256 x 1 KiB", "Target", "shm: 1 KiB pages, millions a second"]
 
 
-def test_rails_are_compared_in_namespaces_of_their_own(capfd):
+def test_rails_are_compared_in_namespaces_of_their_own(bench, monkeypatch):
     require(why_missing("tcp"))
-    with pytest.raises(SystemExit) as stop:
-        main([*QUICK, "--rails=1,2", "--sizes=512K", "--json"])
-    output = capfd.readouterr()
-    if stop.value.code and ("--rails needs" in output.err or "--rails cannot" in output.err):
-        require(output.err)
-    assert stop.value.code == 0, output.err
-    report = json.loads(output.out)
-    assert (report["rail_mbit"], [row["rails"] for row in report["results"]]) == (1000, [1, 2])
-    assert [target["name"] for target in report["targets"]] == ["2 rails, over one"]
+    Host(0).close()
+    monkeypatch.setattr(rails, "CASE", Case(1 << 20))
+    report = json.loads(bench("rails --rounds=1 --json"))
+    speeds = {case["rails"]: case["bytes_per_second"] for case in report["cases"]}
+    assert (report["link_gbps"], list(speeds)) == (1, [1, 2, 4])
+    assert [(target["name"], target["measured"]) for target in report["targets"]] == [
+        (f"{count} rails, over one", speeds[count] / speeds[1]) for count in (2, 4)
+    ]
 
 
 @pytest.mark.parametrize("method", methods_on("shm") + methods_on("tcp"), ids=str)
@@ -91,12 +87,12 @@ def test_one_wrong_bit_fails_the_run(method):
     require(why_missing(method.transport) or (method.kind == "nixl" and nixl_agent.why_missing()))
     with (
         pytest.raises(BenchError, match=f"^{method}.* wrong bytes landed at offset 777,776"),
-        receiver.started(site := Site("127.0.0.1")) as (control, _),
-        Sender(control, site, EFFORT) as sender,
+        receiver.started(site := Site("127.0.0.1")) as control,
+        Sender(control, site, EFFORT) as ours,
     ):
-        sender.open(method)
-        sender._source[777_777] ^= 1
-        sender.warm_up()
+        ours.open(method)
+        ours._source[777_777] ^= 1
+        ours.warm_up()
 
 
 @pytest.mark.parametrize("case", [Case(3 << 10), Case(1 << 10, 7), Case(512 << 10)], ids=str)
@@ -133,22 +129,20 @@ def test_targets_take_nixl_at_its_best_and_ours_at_its_worst():
     large, paged = Case(32 << 20), Case(64 << 10, 256)
     figures = [(ours, large, 8, 2), (nixl, large, 4, 5), (no_cma, large, 2, 3), (memcpy, large, 10, 1)]
     figures += [(ours, paged, 6, 1), (nixl, paged, 1, 9), (no_cma, paged, 8, 9)]
-    figures += [(Method("weightsync", "tcp", rails), large, speed, 1) for rails, speed in [(1, 2), (4, 7)]]
-    report = Report(EFFORT, [Result(method, case, [speed, 0.5], [delay]) for method, case, speed, delay in figures])
+    found = report(EFFORT, [Result(method, case, [speed, 0.5], [delay]) for method, case, speed, delay in figures], {})
 
-    assert report.speedups == {"shm_vs_memcpy": 0.8, "tcp_vs_socket": None}
-    assert [(target.name, target.measured, target.met) for target in report.targets] == [
+    assert found.figures["speedup"] == {"shm_vs_memcpy": 0.8, "tcp_vs_socket": None}
+    assert [(target.name, target.measured, target.met) for target in found.targets] == [
         ("shm: 32 MiB writes, over memcpy", 0.8, False),
         ("shm: 64 KiB pages, over 32 MiB writes", 0.75, False),
-        ("4 rails, over one", 3.5, False),
         ("shm: bandwidth, over NIXL's, at the worst size", 0.75, False),
         ("shm: NIXL's p50, over ours, at the worst size", 1.5, True),
     ]
 
 
-def test_a_missing_nixl_is_skipped_with_its_remedy(monkeypatch, capfd):
+def test_a_missing_nixl_is_skipped_with_its_remedy(monkeypatch, bench):
     monkeypatch.setitem(sys.modules, "nixl_cu12", None)
-    output = bench("--transport=shm", "--sizes=4K", capture=capfd)
+    output = bench(f"{QUICK} --transport=shm --sizes=4K")
     assert "memcpy" in output
     assert "Skipped nixl on shm: NIXL is not installed: pip install" in output
 
@@ -157,16 +151,14 @@ def test_a_missing_nixl_is_skipped_with_its_remedy(monkeypatch, capfd):
     "flags",
     [
         "--sizes=64",
-        "--pages=0K",
+        "--page-sizes=0K",
         "--pool-mib=1",
         "--transport=udp --sizes=1K",
-        "--methods=memcpy --pages=1K --transport=shm",
-        "--rails=0,1",
-        "--rails=1 --sizes=1M,2M",
-        "--rails=1 --listen=127.0.0.1",
+        "--methods=memcpy --page-sizes=1K --transport=shm",
+        "--listen=127.0.0.1 --peer=127.0.0.1:1",
         "--listen=127.0.0.1:http",
         "--peer=127.0.0.1 --sizes=1K",
     ],
 )
-def test_bad_flags_are_refused(flags, capfd):
-    assert flags.partition("=")[0] in bench(*flags.split(), status=2, capture=capfd)
+def test_bad_flags_are_refused(flags, bench):
+    assert flags.partition("=")[0] in bench(f"{QUICK} {flags}", status=2)

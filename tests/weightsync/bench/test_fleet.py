@@ -4,7 +4,6 @@ import pytest
 
 from tests.transports import require
 from tests.veth import Host
-from weightsync import cli
 from weightsync.bench.crew import Member
 from weightsync.bench.errors import BenchError
 from weightsync.bench.fleet import run
@@ -12,20 +11,11 @@ from weightsync.bench.fleet.rank import Case, Rank
 from weightsync.bench.workload import llama
 
 
-def bench(*arguments):
-    try:
-        cli.main(["bench", "sync", *arguments])
-    except SystemExit as exit:
-        return exit.code
-    return 0
-
-
-def test_deltas_and_relays_are_measured_between_hosts(capfd, tmp_path):
+def test_deltas_and_relays_are_measured_between_hosts(bench, tmp_path):
     require("tcp")
     Host(0).close()
-    options = "--size-mib=8 --rounds=1 --changed=0.01,1 --link-gbps=1 --replicas=2 --json"
-    assert not bench(*options.split(), f"--plot={tmp_path / 'bars.svg'}")
-    report = json.loads(capfd.readouterr().out)
+    options = "sync --size-mib=8 --rounds=1 --changed=0.01,1 --link-gbps=1 --replicas=2 --json"
+    report = json.loads(bench(options, f"--plot={tmp_path / 'bars.svg'}"))
     sent = {(case["replicas"], case["changed"]): case["nbytes"] / report["nbytes"] for case in report["cases"]}
     assert sent[1, None] == sent[2, None] == pytest.approx(1, rel=0.01)
     assert sent[1, 1] > 0.99 and sent[1, 0.01] < 0.01 and sent[2, 0.01] < 0.01
@@ -33,10 +23,8 @@ def test_deltas_and_relays_are_measured_between_hosts(capfd, tmp_path):
     assert "<svg" in (tmp_path / "bars.svg").read_text()
 
 
-def test_the_fixed_cost_is_measured_for_any_number_of_ranks(capfd, monkeypatch):
-    monkeypatch.setattr(run, "FIXED_COST_SYNCS", 5)
-    assert not bench("--ranks=3", "--json")
-    assert json.loads(capfd.readouterr().out)["median_seconds"] > 0
+def test_the_fixed_cost_is_measured_for_any_number_of_ranks(bench):
+    assert json.loads(bench("fixed-cost --ranks=3 --rounds=5 --json"))["p50_seconds"] > 0
 
 
 def test_weights_that_did_not_arrive_are_noticed():
@@ -47,6 +35,6 @@ def test_weights_that_did_not_arrive_are_noticed():
         crew.call(Rank.check)
 
 
-@pytest.mark.parametrize("options", ["--changed=0", "--changed=1%", "--changed=nan", "--ranks=2 --replicas=2"])
-def test_bad_options_are_refused(options):
-    assert bench(*options.split()) == 2
+@pytest.mark.parametrize("options", ["--changed=0", "--changed=1%", "--changed=nan", "--parts=methods --replicas=2"])
+def test_bad_options_are_refused(bench, options):
+    assert options.partition("=")[0] in bench(f"sync {options}", status=2)

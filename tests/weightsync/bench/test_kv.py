@@ -2,23 +2,15 @@ import json
 
 import pytest
 
-from weightsync import cli
 from weightsync.bench.errors import BenchError
 from weightsync.bench.kv import run
-from weightsync.bench.kv.ends import DecodeEnd, Workload
+from weightsync.bench.kv.rank import DecodeEnd, Workload
 
 
-def bench(options):
-    with pytest.raises(SystemExit) as exited:
-        cli.main(["bench", "kv", *options.split()])
-    return exited.value.code
-
-
-def test_the_report_has_percentiles_and_speedups(capfd):
-    assert bench("--layers=3 --pages=50 --rounds=3 --json") == 0
-    report = json.loads(capfd.readouterr().out)
+def test_the_report_has_percentiles_and_speedups(bench):
+    report = json.loads(bench("kv --layers=3 --pages=50 --rounds=3 --json"))
     assert (report["nbytes"], report["page_bytes"], report["transport"]) == (300 << 15, 32 << 10, "shm")
-    ours, gloo = report["methods"]["weightsync"], report["methods"]["gloo"]
+    ours, gloo = report["times"]["weightsync"], report["times"]["gloo"]
     assert 0 < ours["p50_seconds"] <= ours["p99_seconds"]
     assert report["speedup"]["vs_gloo"] == gloo["p50_seconds"] / ours["p50_seconds"]
     assert report["gloo_message_pages"] in run.GLOO_MESSAGE_PAGES
@@ -38,5 +30,5 @@ def test_one_wrong_bit_is_noticed():
 
 
 @pytest.mark.parametrize(("options", "status"), [("--transport=pigeon", 2), ("--pages=0", 2), ("--pages=99999999", 1)])
-def test_bad_options_are_refused(options, status):
-    assert bench(options) == status
+def test_bad_options_are_refused(bench, options, status):
+    assert options.partition("=")[0] in bench(f"kv {options}", status=status)

@@ -6,22 +6,14 @@ import torch.distributed as dist
 
 from tests.rollout.moe.rig import Round, compute
 from tests.transports import require
-from weightsync import cli
 from weightsync.bench.errors import BenchError
-from weightsync.bench.latency import Latency
 from weightsync.bench.moe.gloo import GlooExchange
 from weightsync.bench.moe.rank import Rank
+from weightsync.bench.timing import Timing
 
 
-def bench(*arguments):
-    with pytest.raises(SystemExit) as exited:
-        cli.main(["bench", "moe", *arguments])
-    return exited.value.code
-
-
-def test_each_size_is_timed_beside_gloo(capfd):
-    assert not bench("--tokens=3,130", "--rounds=2", "--json")
-    report = json.loads(capfd.readouterr().out)
+def test_each_size_is_timed_beside_gloo(bench):
+    report = json.loads(bench("moe --tokens=3,130 --rounds=2 --json"))
     assert [(case["tokens"], case["transport"]) for case in report["cases"]] == [(3, "shm"), (130, "shm")]
     for case, target in zip(report["cases"], report["targets"], strict=True):
         ours, gloo = (case["times"][method]["both"] for method in ("weightsync", "gloo"))
@@ -30,9 +22,8 @@ def test_each_size_is_timed_beside_gloo(capfd):
     assert report["speedup"]["vs_gloo"] == min(target["measured"] for target in report["targets"])
 
 
-def test_the_table_has_a_row_for_each_method_and_a_network_has_no_target(capfd):
-    assert not bench("--tokens=2", "--rounds=1", f"--transport={require('tcp')}")
-    printed = capfd.readouterr().out
+def test_the_table_has_a_row_for_each_method_and_a_network_has_no_target(bench):
+    printed = bench(f"moe --tokens=2 --rounds=1 --transport={require('tcp')}")
     assert "2 ranks on tcp" in printed and "at least" not in printed
     rows = [line.split() for line in printed.splitlines()]
     assert [row[1] for row in rows if len(row) == 8 and row[0] == "2" and row[1].isalpha()] == ["weightsync", "gloo"]
@@ -47,9 +38,8 @@ def test_the_table_has_a_row_for_each_method_and_a_network_has_no_target(capfd):
         ("--tokens=9999999", 1, "lower --tokens or --ranks"),
     ],
 )
-def test_bad_options_are_refused(capfd, option, status, message):
-    assert bench(option) == status
-    assert message in capfd.readouterr().err
+def test_bad_options_are_refused(bench, option, status, message):
+    assert message in bench(f"moe {option}", status=status)
 
 
 def play_gloo():
@@ -58,7 +48,8 @@ def play_gloo():
         drawn = Round(3, seed, routing)
         batch = drawn.batches[rank]
         batch.weights = batch.weights.bfloat16()
-        rows, counts, _ = exchange.dispatch(batch.tokens, batch.experts)
+        got = exchange.dispatch(batch.tokens, batch.experts)
+        rows, counts = got.tokens, got.counts
         assert torch.equal(rows, drawn.rows_of(rank)[0])
         outputs = compute(rows, None, torch.arange(4 * rank, 4 * rank + 4).repeat_interleave(counts))
         sums = exchange.combine(exchange.outputs[: len(rows)].copy_(outputs), batch.weights)
@@ -84,6 +75,6 @@ def test_wrong_sums_are_noticed(workers, tmp_path):
         workers[0].submit(play_with_a_stale_row, str(tmp_path / "store")).result()
 
 
-def test_percentiles():
-    assert Latency.of(range(1, 1002)) == Latency(501, 991)
-    assert Latency.of([3, 1, 9]) == Latency(3, 9)
+@pytest.mark.parametrize(("seconds", "p50", "p99"), [(range(1, 1002), 501, 991), ([3, 1, 9], 3, 9)])
+def test_percentiles(seconds, p50, p99):
+    assert (Timing(seconds).p50_seconds, Timing(seconds).p99_seconds) == (p50, p99)

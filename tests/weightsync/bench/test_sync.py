@@ -1,5 +1,3 @@
-"""The benchmark at a few MiB. It checks every round's bytes itself, and these tests judge no time."""
-
 import json
 import os
 import subprocess
@@ -9,15 +7,14 @@ import pytest
 import torch
 
 from weightsync.bench.errors import BenchError
-from weightsync.bench.methods import METHODS, ON_A_DEVICE, why_missing
-from weightsync.bench.rank import Rank, Trial
-from weightsync.bench.targets import judge
-from weightsync.bench.timing import Timing, play_round, two_by_two
+from weightsync.bench.sync import run
+from weightsync.bench.sync.methods import METHODS, ON_A_DEVICE, why_missing
+from weightsync.bench.sync.rank import Rank, Trial, play_round, two_by_two
+from weightsync.bench.timing import Timing
 from weightsync.bench.workload import llama
-from weightsync.cli import main
 
 
-def bench(*args):
+def in_a_process(*args):
     command = [sys.executable, "-m", "weightsync", "bench", "sync", "--size-mib=4", "--rounds=1", *args]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -25,20 +22,20 @@ def bench(*args):
 
 
 def test_every_method_delivers(loopback_only):
-    report = json.loads(bench("--parts=methods", "--json"))
+    report = json.loads(in_a_process("--parts=methods", "--json"))
 
     assert report.keys() == {"nbytes", "times", "footprints", "targets", "skipped"}
     assert report["times"].keys() == METHODS.keys() - report["skipped"].keys()
     assert report["skipped"].keys() <= {"tcp", "nixl", "nixl-tcp"}
     assert not (report["skipped"] and os.environ.get("WEIGHTSYNC_TEST_STRICT")), report["skipped"]
     for times in report["times"].values():
-        assert times.keys() == {"nbytes", "tensors", "best_seconds", "median_seconds", "rounds_seconds"}
+        assert times.keys() == {"nbytes", "tensors", "best_seconds", "p50_seconds", "p99_seconds", "rounds_seconds"}
         assert (times["nbytes"], len(times["rounds_seconds"])) == (report["nbytes"], 1)
     assert {tuple(target) for target in report["targets"]} == {("name", "measured", "relation", "bound", "met")}
 
 
 def test_small_tensors_and_the_footprint_are_measured():
-    report = json.loads(bench("--methods=shm", "--parts=tensors,footprint", "--size-mib=32", "--json"))
+    report = json.loads(in_a_process("--methods=shm", "--parts=tensors,footprint", "--size-mib=32", "--json"))
 
     assert {name: times["tensors"] for name, times in report["times"].items()} == {"shm-100": 100, "shm-20000": 20_000}
     used = report["footprints"]["shm"]
@@ -47,11 +44,9 @@ def test_small_tensors_and_the_footprint_are_measured():
     assert used["receiver_extra_bytes"] >= report["nbytes"] / 2 > used["sender_extra_bytes"]
 
 
-def test_the_table_has_each_method_and_then_each_target(capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["bench", "sync", "--size-mib=1", "--rounds=1", "--methods=shm, memcpy", "--parts=methods"])
-    assert stop.value.code == 0
-    labels = [line.partition("  ")[0] for line in capsys.readouterr().out.splitlines()[1:] if line.strip()]
+def test_the_table_has_each_method_and_then_each_target(bench):
+    printed = bench("sync --size-mib=1 --rounds=1 --parts=methods", "--methods=shm, memcpy")
+    labels = [line.partition("  ")[0] for line in printed.splitlines()[1:] if line.strip()]
     assert labels == ["Method", "memcpy, two threads", "weightsync, shm", "Target", "shm: time, over memcpy's"]
 
 
@@ -59,7 +54,7 @@ def test_the_table_has_each_method_and_then_each_target(capsys):
 def test_shm_is_timed_beside_a_copy_on_the_device(device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
-    report = json.loads(bench(f"--device={device}", "--json"))
+    report = json.loads(in_a_process(f"--device={device}", "--json"))
 
     assert list(report["times"]) == ["copy", "transfer", "shm"]
     copy, transfer, swapped = (times["best_seconds"] for times in report["times"].values())
@@ -69,12 +64,9 @@ def test_shm_is_timed_beside_a_copy_on_the_device(device):
     ]
 
 
-def test_a_missing_gpu_comes_with_its_remedy(monkeypatch, capsys):
+def test_a_missing_gpu_comes_with_its_remedy(monkeypatch, bench):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit) as stop:
-        main(["bench", "sync", "--device=cuda"])
-    assert stop.value.code == 1
-    assert "or use --device cpu" in capsys.readouterr().err
+    assert "or use --device cpu" in bench("sync --device=cuda", status=1)
 
 
 def skip_the_transfer(rank):
@@ -94,8 +86,9 @@ def test_a_method_that_moves_nothing_fails(method):
 
 
 def test_targets_compare_best_times():
-    timings = {"memcpy": Timing((0.09, 0.05)), "shm": Timing((0.06, 0.2)), "nixl": Timing((0.09, 0.3))}
-    targets = [(target.name, target.measured, target.met) for target in judge(timings, {}, 1)]
+    rounds = {"memcpy": (0.09, 0.05), "shm": (0.06, 0.2), "nixl": (0.09, 0.3)}
+    timings = {Trial(name, METHODS[name], llama(1 << 20)): Timing(seconds) for name, seconds in rounds.items()}
+    targets = [(target.name, target.measured, target.met) for target in run.report(1, timings, {}, {}).targets]
     assert targets == [
         ("shm: time, over memcpy's", pytest.approx(1.2), True),
         ("shm: speed, over NIXL's", pytest.approx(1.5), False),
@@ -110,8 +103,5 @@ def test_a_missing_library_comes_with_its_remedy(monkeypatch):
 @pytest.mark.parametrize(
     "flag", ["--methods=shm,nccl", "--methods=", "--parts=speed", "--size-mib=0", "--rounds=0", "--device=tpu"]
 )
-def test_bad_flags_are_refused(flag, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["bench", "sync", flag])
-    assert stop.value.code == 2
-    assert flag.partition("=")[0] in capsys.readouterr().err
+def test_bad_flags_are_refused(flag, bench):
+    assert flag.partition("=")[0] in bench(f"sync {flag}", status=2)

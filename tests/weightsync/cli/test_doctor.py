@@ -5,14 +5,15 @@ import sys
 import pytest
 
 from tests.transports import require
-from weightsync import TransportError, cli, engine
+from weightsync import TransportError, cli
 from weightsync.doctor.finding import SECTIONS, TRANSPORTS
 from weightsync.doctor.loopback import compare
+from weightsync.engine import transports
 
 
 @pytest.fixture
 def doctor(capsys, monkeypatch):
-    for name in "WEIGHTSYNC_NICS", "WEIGHTSYNC_HOST", "WEIGHTSYNC_EMULATE_EFA":
+    for name in "WEIGHTSYNC_NICS", "WEIGHTSYNC_HOST", "WEIGHTSYNC_TEST_EFA_SEED":
         monkeypatch.delenv(name, raising=False)
 
     def doctor(*args):
@@ -24,7 +25,7 @@ def doctor(capsys, monkeypatch):
 
 
 def test_it_knows_the_engines_transports():
-    assert sorted(TRANSPORTS) == sorted(engine.TRANSPORTS)
+    assert sorted(TRANSPORTS) == sorted(transports.TRANSPORTS)
 
 
 def test_it_writes_on_each_transport_and_each_rail(doctor, monkeypatch):
@@ -46,15 +47,15 @@ def test_it_writes_on_each_transport_and_each_rail(doctor, monkeypatch):
 
 def test_emulated_efa_is_not_passed_off_as_the_real_one(doctor, monkeypatch):
     require("tcp")
-    monkeypatch.setenv("WEIGHTSYNC_EMULATE_EFA", "1")
+    monkeypatch.setenv("WEIGHTSYNC_TEST_EFA_SEED", "1")
     status, output = doctor("--transport=efa")
-    assert status == 0 and "arrived intact, on TCP, since WEIGHTSYNC_EMULATE_EFA is set" in output, output
+    assert status == 0 and "arrived intact, on TCP, since WEIGHTSYNC_TEST_EFA_SEED is set" in output, output
 
 
 def test_a_broken_library_fails_its_transport_alone(doctor, monkeypatch, tmp_path):
     (tmp_path / "libfabric.so.1").write_text("no library")
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
-    status, output = doctor("--transport=shm", "--transport=tcp")
+    status, output = doctor("--transport=shm,tcp")
     shm, tcp, remedy = output.splitlines()[1:4]
     assert (status, shm.split()[:2], tcp.split()[:2]) == (1, ["ok", "shm"], ["failed", "tcp"])
     assert "Remedy: " in remedy and "libfabric" in remedy

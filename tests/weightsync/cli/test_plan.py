@@ -34,9 +34,9 @@ def test_flags_plan_what_the_config_plans(plan):
     flags = "--model job/[red]moe.json --trainer fsdp=2,pp=3 --rollout ep=2,dtype=float32 --replicas 2"
     planned = report(plan, "job/job.yaml")
     assert planned == report(plan, flags)
-    assert planned["bytes_total"] == sum(load["bytes"] for load in planned["rollouts"])
+    assert planned["bytes_total"] == sum(load["nbytes"] for load in planned["rollouts"])
     assert planned["writes"] == sum(load["writes"] for load in planned["rollouts"])
-    assert planned["predicted_seconds"] > planned["bound_seconds"] == planned["busiest_link"]["bytes"] * 8 / 400e9
+    assert planned["predicted_seconds"] > planned["bound_seconds"] == planned["busiest_link"]["nbytes"] * 8 / 400e9
 
 
 def test_a_layout_flag_replaces_the_configs_axes_and_keeps_the_rest(plan):

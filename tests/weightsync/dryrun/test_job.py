@@ -24,9 +24,9 @@ SHIPPED = {
 @pytest.mark.parametrize("name", [path.stem for path in sorted(CONFIGS.glob("models/*.json"))])
 def test_each_shipped_config_plans_its_model(name):
     forecast = forecast_job(load(CONFIGS / f"{name}.yaml", JobConfig))
-    gigabytes = {round(load.bytes / 1e9, 1) for load in forecast.rollouts}
+    gigabytes = {round(load.nbytes / 1e9, 1) for load in forecast.rollouts}
     assert (forecast.parameters, len(forecast.trainers), len(forecast.rollouts), *gigabytes) == SHIPPED[name]
-    assert all(load.bytes == load.weights_bytes for load in forecast.rollouts)
+    assert all(load.nbytes == load.weights_bytes for load in forecast.rollouts)
     assert 1 < forecast.predicted_seconds / forecast.bound_seconds < 1.1
 
 
@@ -50,7 +50,7 @@ def test_replicas_relay_what_the_trainers_links_cannot_carry(fsdp, chains):
     forecast = forecast_job(JobConfig(model=DENSE, trainer={"fsdp": fsdp}, rollout={"replicas": 4}))
     assert (forecast.chains, forecast.delivery) == (chains, "direct" if fsdp == 4 else "relayed")
     copy = 2 * forecast.parameters
-    assert (sum(load.bytes for load in forecast.trainers), forecast.bytes_total) == (len(chains) * copy, 4 * copy)
+    assert (sum(load.nbytes for load in forecast.trainers), forecast.bytes_total) == (len(chains) * copy, 4 * copy)
 
 
 def test_memory_follows_each_sides_dtype_and_counts_the_spare_buffer():

@@ -66,7 +66,7 @@ def test_bytes_have_the_scales_and_memory_has_the_trainers_copy():
     forecast = forecast_job(JobConfig(model=DENSE, rollout={"quant": "fp8", "replicas": 2}))
     projections, matrices = 3 * 32 * (2 * 32 + 2 * 8 + 3 * 48), 3 * 7
     nbytes = projections + 4 * matrices + 2 * (forecast.parameters - projections)
-    assert [(load.bytes, load.memory_bytes) for load in forecast.rollouts] == [(nbytes, 2 * nbytes)] * 2
+    assert [(load.nbytes, load.memory_bytes) for load in forecast.rollouts] == [(nbytes, 2 * nbytes)] * 2
     [trainer] = forecast.trainers
     assert projections + 4 * matrices <= trainer.memory_bytes - trainer.weights_bytes <= projections + 128 * matrices
 
@@ -89,12 +89,12 @@ def test_a_cut_through_a_block_is_refused_with_the_sizes_that_work(model, tp, ex
 def test_trainers_may_cut_through_blocks():
     layouts = {"trainer": {"fsdp": 3, "tp": 8}, "rollout": {"tp": 4, "ep": 2, "quant": "fp8"}}
     forecast = forecast_job(JobConfig(model=in_blocks(MOE, [4, 4]), **layouts))
-    assert all(load.bytes == load.weights_bytes for load in forecast.rollouts)
+    assert all(load.nbytes == load.weights_bytes for load in forecast.rollouts)
 
 
 def test_the_shipped_configs_layouts_fit_its_model():
     job = load(CONFIGS / "qwen3-235b-a22b-fp8.yaml", JobConfig)
     two_layers = json.loads(Path(job.model).read_text()) | {"num_hidden_layers": 2}
     forecast = forecast_job(job.model_copy(update={"model": two_layers}))
-    assert [load.bytes for load in forecast.rollouts] == [load.weights_bytes for load in forecast.rollouts]
+    assert [load.nbytes for load in forecast.rollouts] == [load.weights_bytes for load in forecast.rollouts]
     assert all(load.memory_bytes > load.weights_bytes for load in forecast.trainers)

@@ -1,10 +1,11 @@
 """The results, and their targets."""
 
-import statistics
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
-from weightsync.bench.target import Relation, Target
+from weightsync.bench.report import Ratio, Report, Target, judge, milliseconds
+from weightsync.bench.timing import Timing
+from weightsync.units import format_bytes
 
 ROUND_TRIP_MS = 30
 
@@ -32,7 +33,8 @@ LABELS = {
 }
 LAYOUTS = {"rows": "TP 4, all cut by rows", "llama": "TP 4, o_proj and down_proj cut by columns"}
 
-_RATIOS: list[tuple[str, str, str, Relation, float]] = [
+# Of the medians.
+_RATIOS: list[Ratio] = [
     ("disk, first swap: speed, over load_file's", "checkpoint", "disk-first", "at least", 1),
     ("disk, later swap: speed, over load_file's", "checkpoint", "disk-next", "at least", 1),
     ("peers, shm: time, over a dense sync's", "peers-shm", "dense-shm", "at most", 1.5),
@@ -41,12 +43,12 @@ _RATIOS: list[tuple[str, str, str, Relation, float]] = [
     ("sync(): time with a folder, over without", "sync-folder", "sync", "at most", 1.1),
     ("sync(): time with S3, over without", "sync-s3", "sync", "at most", 1.1),
 ]
-"""A target's name, the cases whose medians give its numerator and its denominator, and its bound."""
 
 
 @dataclass
-class Report:
-    nbytes: int
+class Results:
+    """The parts add to it."""
+
     rounds_seconds: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     """By the keys of `LABELS`."""
     fetched: dict[str, float] = field(default_factory=dict)
@@ -55,33 +57,30 @@ class Report:
     """By case: how many timed syncs found the version before them still being uploaded."""
     skipped: dict[str, str] = field(default_factory=dict)
 
-    @property
-    def medians(self) -> dict[str, float]:
-        return {case: statistics.median(self.rounds_seconds[case]) for case in LABELS if case in self.rounds_seconds}
-
-    @property
-    def targets(self) -> list[Target]:
-        medians = self.medians
+    def report(self, nbytes: int, rounds: int) -> Report:
+        times = {case: Timing(self.rounds_seconds[case]) for case in LABELS if case in self.rounds_seconds}
+        medians = {case: timing.p50_seconds for case, timing in times.items()}
         if "checkpoint-one" in medians:
             medians["checkpoint"] = min(medians["checkpoint-one"], medians["checkpoint-all"])
-        targets = [
-            Target(name, medians[numerator] / medians[denominator], relation, bound)
-            for name, numerator, denominator, relation, bound in _RATIOS
-            if numerator in medians and denominator in medians
-        ]
+        targets = judge(_RATIOS, medians)
         if "rows" in self.fetched:
             targets.append(Target("S3, TP 4 by rows: bytes, over its own", self.fetched["rows"], "at most", 1.1))
-        return targets
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "nbytes": self.nbytes,
-            "cases": {
-                case: {"seconds": seconds, "rounds_seconds": self.rounds_seconds[case]}
-                for case, seconds in self.medians.items()
+        timed = [[LABELS[case], *milliseconds(each.best_seconds, each.p50_seconds)] for case, each in times.items()]
+        fetched = [[LAYOUTS[layout], f"{ratio:.3f}"] for layout, ratio in self.fetched.items()]
+        overlapped = [[LABELS[case], f"{count} of {rounds}"] for case, count in self.overlapped.items()]
+        return Report(
+            f"{format_bytes(nbytes)} of bf16, checked bit for bit",
+            [
+                [["Case", "best ms", "p50 ms"], *timed],
+                [["From S3", "bytes, over its own"], *fetched],
+                [["Case", "met an upload"], *overlapped],
+            ],
+            {
+                "nbytes": nbytes,
+                "times": {case: timing.as_json() for case, timing in times.items()},
+                "fetched_over_own": self.fetched,
+                "overlapped": self.overlapped,
             },
-            "fetched_over_own": self.fetched,
-            "overlapped": self.overlapped,
-            "skipped": self.skipped,
-            "targets": [asdict(target) | {"met": target.met} for target in self.targets],
-        }
+            targets,
+            self.skipped,
+        )

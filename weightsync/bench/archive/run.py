@@ -2,38 +2,36 @@
 
 import os
 import shutil
-import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from weightsync.bench import hosts
 from weightsync.bench.archive.line import FAR, Line
-from weightsync.bench.archive.ranks import Rollout, Span, Trainer
-from weightsync.bench.archive.report import ROUND_TRIP_MS, Report
-from weightsync.bench.crew import Crew, Member
+from weightsync.bench.archive.rank import Rollout, Trainer
+from weightsync.bench.archive.report import ROUND_TRIP_MS, Results
+from weightsync.bench.crew import Crew, Member, scratch
 from weightsync.bench.errors import BenchError
-from weightsync.bench.methods import why_missing
+from weightsync.bench.report import Report, say
 from weightsync.bench.seaweed import BUCKET, HOW_TO_GET, find_weed
-from weightsync.bench.timing import NOTICE_S, WARM_UPS
+from weightsync.bench.sync.methods import why_missing
+from weightsync.bench.timing import WARM_UPS, Span, elapsed, soon
 from weightsync.bench.workload import RANKS, Workload, llama
 from weightsync.channel.store import serve
 
 
-def run(parts: Sequence[str], nbytes: int, rounds: int, say: Callable[[str], None]) -> Report:
-    workload = llama(nbytes)
-    report = Report(workload.nbytes)
+def run(parts: Sequence[str], nbytes: int, rounds: int) -> Report:
+    workload, results = llama(nbytes), Results()
     for part in parts:
         say(f"Timing {part}")
-        with tempfile.TemporaryDirectory(prefix="weightsync-bench-") as folder:
-            PARTS[part](report, workload, Path(folder), rounds)
-    return report
+        with scratch() as folder:
+            PARTS[part](results, workload, folder, rounds)
+    return results.report(workload.nbytes, rounds)
 
 
-def _disk(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
+def _disk(results: Results, workload: Workload, folder: Path, rounds: int) -> None:
     """One rank holds the whole model. The cache and the checkpoint are both in the page cache."""
     url, checkpoint = str(folder / "archive"), folder / "model.safetensors"
     with _trainers(workload, 1) as trainer:
@@ -55,17 +53,17 @@ def _disk(report: Report, workload: Workload, folder: Path, rounds: int) -> None
                 seconds[case] = _seconds(rollout.call(Rollout.load_checkpoint, checkpoint, threads))
                 rollout.call(Rollout.check, 2)
             seconds |= {"disk-open": start(), "disk-first": _load(rollout, 2, "disk")}
-            _record(report, turn, seconds | {"disk-next": _load(rollout, 1, "disk")})
+            _record(results, turn, seconds | {"disk-next": _load(rollout, 1, "disk")})
 
 
-def _peers(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
+def _peers(results: Results, workload: Workload, folder: Path, rounds: int) -> None:
     """The trainers sync each version to one replica, from which another then loads it."""
     server = serve("127.0.0.1", 0)
     store = f"127.0.0.1:{server.port}"
     with _trainers(workload) as trainers, _rollouts(workload) as lenders, _rollouts(workload) as late:
         for transport in ("shm", "tcp"):
             if reason := why_missing(transport):
-                report.skipped[f"peers on {transport}"] = reason
+                results.skipped[f"peers on {transport}"] = reason
                 continue
             trainers.call(Trainer.open, transport, store, transport=transport)
             for crew, name in (lenders, "lender"), (late, "late"):
@@ -73,15 +71,15 @@ def _peers(report: Report, workload: Workload, folder: Path, rounds: int) -> Non
                 crew.call(Rollout.open, transport, store, replica=name, transport=transport, follow=crew is lenders)
             for version, turn in enumerate(range(-WARM_UPS, rounds), 1):
                 trainers.call(Trainer.fill, version)
-                dense_s = _sync(trainers)[0] + _seconds(lenders.call(Rollout.swap, version, _soon()))
+                dense_s = _sync(trainers)[0] + _seconds(lenders.call(Rollout.swap, version, soon()))
                 peers_s = _load(late, version, "peers")
-                _record(report, turn, {f"dense-{transport}": dense_s, f"peers-{transport}": peers_s})
+                _record(results, turn, {f"dense-{transport}": dense_s, f"peers-{transport}": peers_s})
                 if version == 1:
-                    _record(report, 0, {f"peers-first-{transport}": peers_s})
+                    _record(results, 0, {f"peers-first-{transport}": peers_s})
             trainers.call(Trainer.finish)
 
 
-def _s3(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
+def _s3(results: Results, workload: Workload, folder: Path, rounds: int) -> None:
     """Each load starts with an empty cache, and fills it."""
     url, cache = f"s3://{BUCKET}/bench", folder / "cache"
     with ExitStack() as stack:
@@ -91,7 +89,7 @@ def _s3(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
             host = stack.enter_context(closing(hosts.Host(0)))
             line = stack.enter_context(closing(Line(host, ROUND_TRIP_MS / 1e3)))
         except BenchError as error:
-            report.skipped["loads from S3"] = str(error)
+            results.skipped["loads from S3"] = str(error)
             return
         trainer = stack.enter_context(_trainers(workload, 1))
         trainer.call(Trainer.go, host.namespace, {})
@@ -111,17 +109,17 @@ def _s3(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
             for turn in range(-1, rounds):
                 seconds = {"storage": load(rollout, None)}
                 if turn >= 0:
-                    _record(report, turn, seconds | {"download": _seconds(rollout.call(Rollout.download, url))})
+                    _record(results, turn, seconds | {"download": _seconds(rollout.call(Rollout.download, url))})
         by_rows = Workload(tuple(replace(weight, tp_dim=weight.tp_dim and 0) for weight in workload.weights))
         for layout, cut in ("rows", by_rows), ("llama", workload):
             with _rollouts(cut, 4) as rollouts:
                 rollouts.call(Rollout.go, host.namespace, far)
                 before = line.nbytes
                 load(rollouts, f"127.0.0.1:{server.port}")
-                report.fetched[layout] = (line.nbytes - before) / sum(rollouts.call(Rollout.nbytes).values())
+                results.fetched[layout] = (line.nbytes - before) / sum(rollouts.call(Rollout.nbytes).values())
 
 
-def _archiving(report: Report, workload: Workload, folder: Path, rounds: int) -> None:
+def _archiving(results: Results, workload: Workload, folder: Path, rounds: int) -> None:
     """Syncs follow each other as closely as new values can be made, so that they meet uploads.
 
     The cases cannot take turns, since one's uploads would slow another. The baseline runs before and after the others.
@@ -135,7 +133,7 @@ def _archiving(report: Report, workload: Workload, folder: Path, rounds: int) ->
             trainers.call(Trainer.go, None, *owner.call(Trainer.serve, folder / "server").values())
             urls["sync-s3"] = f"s3://{BUCKET}/bench"
         else:
-            report.skipped["archiving to S3"] = HOW_TO_GET
+            results.skipped["archiving to S3"] = HOW_TO_GET
         for number, case in enumerate(["sync", *urls, "sync"]):
             channel = f"sync-{number}"
             rollouts.call(Rollout.allocate)
@@ -146,9 +144,9 @@ def _archiving(report: Report, workload: Workload, folder: Path, rounds: int) ->
                 stored = trainers.call(Trainer.stored)[Member("trainer", 0)]
                 seconds, snapshot_s = _sync(trainers)
                 rollouts.call(Rollout.swap, version, 0)
-                _record(report, turn, {case: seconds} | ({"snapshot": snapshot_s} if case in urls else {}))
+                _record(results, turn, {case: seconds} | ({"snapshot": snapshot_s} if case in urls else {}))
                 if turn >= 0 and case in urls:
-                    report.overlapped[case] = report.overlapped.get(case, 0) + (stored < version - 1)
+                    results.overlapped[case] = results.overlapped.get(case, 0) + (stored < version - 1)
             rollouts.call(Rollout.check, version)
             trainers.call(Trainer.finish)
             if case in urls:
@@ -158,18 +156,12 @@ def _archiving(report: Report, workload: Workload, folder: Path, rounds: int) ->
 PARTS = {"disk": _disk, "peers": _peers, "s3": _s3, "sync": _archiving}
 
 
-@contextmanager
-def _trainers(workload: Workload, ranks: int = RANKS) -> Iterator[Crew[Trainer]]:
-    cut = _over(workload, ranks)
-    with Crew({Member("trainer", rank): partial(Trainer, cut, rank) for rank in range(ranks)}) as crew:
-        yield crew
+def _trainers(workload: Workload, ranks: int = RANKS) -> Crew[Trainer]:
+    return Crew({Member("trainer", rank): partial(Trainer, _over(workload, ranks), rank) for rank in range(ranks)})
 
 
-@contextmanager
-def _rollouts(workload: Workload, ranks: int = RANKS) -> Iterator[Crew[Rollout]]:
-    cut = _over(workload, ranks)
-    with Crew({Member("rollout", rank): partial(Rollout, cut, rank) for rank in range(ranks)}) as crew:
-        yield crew
+def _rollouts(workload: Workload, ranks: int = RANKS) -> Crew[Rollout]:
+    return Crew({Member("rollout", rank): partial(Rollout, _over(workload, ranks), rank) for rank in range(ranks)})
 
 
 def _over(workload: Workload, ranks: int) -> Workload:
@@ -185,26 +177,21 @@ def _store(trainer: Crew[Trainer], url: str, versions: Sequence[int]) -> None:
 
 def _sync(trainers: Crew[Trainer]) -> tuple[float, float]:
     """The seconds without the snapshot for the archive, and in it."""
-    results = trainers.call(Trainer.sync, _soon())
-    spans = {member: span for member, (span, _) in results.items()}
-    return _seconds(spans), max(snapshot_s for _, snapshot_s in results.values())
+    spans, snapshots_s = zip(*trainers.call(Trainer.sync, soon()).values(), strict=True)
+    return elapsed(spans), max(snapshots_s)
 
 
 def _load(rollouts: Crew[Rollout], version: int, tier: str) -> float:
-    seconds = _seconds(rollouts.call(Rollout.load, version, tier, _soon()))
+    seconds = _seconds(rollouts.call(Rollout.load, version, tier, soon()))
     rollouts.call(Rollout.check, version)
     return seconds
 
 
-def _record(report: Report, turn: int, seconds: Mapping[str, float]) -> None:
+def _record(results: Results, turn: int, seconds: Mapping[str, float]) -> None:
     """Turns below 0 warm up."""
     for case in seconds if turn >= 0 else ():
-        report.rounds_seconds[case].append(seconds[case])
+        results.rounds_seconds[case].append(seconds[case])
 
 
 def _seconds(spans: Mapping[Member, Span]) -> float:
-    return max(span.end_s for span in spans.values()) - min(span.start_s for span in spans.values())
-
-
-def _soon() -> float:
-    return time.monotonic() + NOTICE_S
+    return elapsed(spans.values())

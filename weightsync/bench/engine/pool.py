@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from weightsync.bench.errors import BenchError
-from weightsync.engine.limits import available_memory
+from weightsync.bench.errors import BenchError, require_memory
 
 Pool = NDArray[np.uint8]
 
@@ -52,11 +51,7 @@ def draw(case: Case, pool_bytes: int, writes: int, seed: int) -> Route:
 
 def zeros(nbytes: int) -> Pool:
     """Faulted in, and in huge pages where the kernel gives them."""
-    available_bytes, limit = available_memory()
-    if nbytes > available_bytes:
-        raise BenchError(
-            f"{limit} leaves {available_bytes >> 20:,} MiB for a pool of {nbytes >> 20:,}; lower --pool-mib"
-        )
+    require_memory(nbytes, "--pool-mib")
     memory = np.empty(nbytes + _HUGE_PAGE_BYTES, np.uint8)
     pool = memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:nbytes]
     pool.fill(0)

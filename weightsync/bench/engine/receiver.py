@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from weightsync.bench.engine import pool
@@ -32,15 +32,15 @@ def serve(control: Control, site: Site) -> None:
 
 
 @contextmanager
-def started(site: Site, prefix: Sequence[str] = ()) -> Iterator[tuple[Control, int]]:
-    """A receiver on this host, and its process id. `prefix` is a command that becomes the rest of its line."""
+def started(site: Site) -> Iterator[Control]:
+    """A receiver on this host."""
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [*prefix, sys.executable, "-m", __name__, str(theirs.fileno()), site.host, *site.nics]
+        command = [sys.executable, "-m", __name__, str(theirs.fileno()), site.host, *site.nics]
         process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, stdout=2)
     try:
         with closing(Control(ours)) as control:
-            yield control, process.pid
+            yield control
     finally:
         process.kill()
         process.wait()
@@ -50,7 +50,7 @@ def _follow(order: Message, control: Control, site: Site, readers: dict[Method, 
     match order:
         case Bare(order="hello"):
             with Engine(host=site.host) as engine:
-                return " ".join([engine.scope, *engine.transports])
+                return " ".join([engine.mailbox.scope, *engine.transports])
         case Open():
             readers[order.method] = open_reader(order.method, site, order.pool_bytes, order.card)
             return readers[order.method].card

@@ -1,7 +1,7 @@
 """A whole run: finds the other process, and compares the methods on each transport."""
 
 import socket
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from weightsync.bench import nixl_agent
@@ -9,34 +9,39 @@ from weightsync.bench.engine import receiver
 from weightsync.bench.engine.control import Bare, Control
 from weightsync.bench.engine.methods import TIMEOUT_S, Method, Site, methods_on
 from weightsync.bench.engine.pool import Case
-from weightsync.bench.engine.report import Report
+from weightsync.bench.engine.report import report
 from weightsync.bench.engine.sender import Effort, Sender
 from weightsync.bench.errors import BenchError
+from weightsync.bench.report import Report, say
 from weightsync.engine import Engine
 from weightsync.errors import UsageError
 
-Say = Callable[[str], None]
+PAGES_PER_WRITE = 256
 
 
 def run(
-    peer: str | None, transports: Sequence[str], kinds: Collection[str], cases: Sequence[Case], effort: Effort, say: Say
+    peer: str | None, transports: Sequence[str], kinds: Collection[str], cases: Sequence[Case], effort: Effort
 ) -> Report:
     """With no `transports`, on all that reach the peer. With no `peer`, to a process that it starts."""
-    report = Report(effort)
+    if (largest := max(cases, key=lambda case: case.nbytes)).nbytes > effort.pool_bytes:
+        raise UsageError(f"--pool-mib: a write of {largest} does not fit in {effort.pool_bytes >> 20} MiB; raise it")
+    results, skipped = [], {}
     with _reach(peer) as (control, site):
         for transport in _usable(control, site, transports):
             with Sender(control, site, effort) as sender:
                 for method in (method for method in methods_on(transport) if method.kind in kinds):
                     if reason := _open(sender, method):
-                        report.skipped[str(method)] = reason
+                        skipped[str(method)] = reason
                 sender.warm_up()
                 for case in cases:
                     say(f"Timing {transport}, {case}")
-                    report.results += sender.compare(case)
-    return report
+                    results += sender.compare(case)
+    if not results and not skipped:
+        raise UsageError("--methods: none has such writes; memcpy is for shm, socket for tcp, and neither has pages")
+    return report(effort, results, skipped)
 
 
-def listen(address: str, say: Say) -> None:
+def listen(address: str) -> None:
     """Serves the first sender that connects."""
     host, port = _split("--listen", address)
     try:
@@ -54,7 +59,7 @@ def listen(address: str, say: Say) -> None:
 @contextmanager
 def _reach(peer: str | None) -> Iterator[tuple[Control, Site]]:
     if peer is None:
-        with receiver.started(site := Site("127.0.0.1")) as (control, _):
+        with receiver.started(site := Site("127.0.0.1")) as control:
             yield control, site
         return
     host, port = _split("--peer", peer)
@@ -79,7 +84,7 @@ def _usable(control: Control, site: Site, wanted: Sequence[str]) -> Sequence[str
     scope, *theirs = control.ask(Bare(order="hello")).split()
     with Engine(host=site.host) as engine:
         obstacles = {name: "the peer does not have it" for name in engine.transports if name not in theirs}
-        if scope != engine.scope:
+        if scope != engine.mailbox.scope:
             obstacles["shm"] = "the peer has another host, network namespace or user"
         obstacles |= engine.missing
         for name in wanted:

@@ -14,6 +14,8 @@ from weightsync.bench.engine.methods import LIMITS, BaseWriter, Method, Site, op
 from weightsync.bench.engine.pool import Case
 from weightsync.bench.errors import BenchError
 
+TURN_S = 0.1
+"""What a turn aims to last."""
 # The fewest writes in a turn. Five rounds then give a p99 a hundred samples.
 _MIN_FOR_LATENCY, _MIN_FOR_BANDWIDTH = 20, 4
 
@@ -22,9 +24,7 @@ _MIN_FOR_LATENCY, _MIN_FOR_BANDWIDTH = 20, 4
 class Effort:
     pool_bytes: int
     rounds: int
-    seconds: float
-    """What a turn aims to last."""
-    depth: int
+    depth: int = 16
     """The most writes in flight, when bandwidth is measured."""
 
 
@@ -99,7 +99,7 @@ class Sender:
         times, pace = self._turn(method, case, writes, depth), 0.0
         while True:
             pace = max(pace, writes / (times[-1] - times[0]))
-            writes = max(round(pace * self._effort.seconds), fewest)
+            writes = max(round(pace * TURN_S), fewest)
             times = self._turn(method, case, writes, depth)
             yield writes, times
 

@@ -1,1 +1,1 @@
-"""`weightsync bench sync` with deltas, rate-limited links, several replicas or many ranks."""
+"""weightsync against itself: `bench sync` with deltas, rate-limited links or replicas, and `bench fixed-cost`."""

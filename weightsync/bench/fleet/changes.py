@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from weightsync._native import copies as records
 from weightsync.bench.workload import Side, Tensors, Workload, bits
 from weightsync.deltas import Baseline
-from weightsync.plan import pieces as cutting
+from weightsync.plan import cutting
 
 
 def change(workload: Workload, tensors: Tensors, side: Side, rank: int, fraction: float, seed: int) -> None:
@@ -19,9 +19,8 @@ def change(workload: Workload, tensors: Tensors, side: Side, rank: int, fraction
         places, steps = _draw(random, math.prod(weight.shape), fraction)
         indices, box = np.unravel_index(places, weight.shape), weight.box(side, rank)
         held = np.logical_and.reduce([(i >= cut.start) & (i < cut.stop) for i, cut in zip(indices, box, strict=True)])
-        bits(tensors[weight.name])[tuple(i[held] - cut.start for i, cut in zip(indices, box, strict=True))] += steps[
-            held
-        ]
+        own = tuple(i[held] - cut.start for i, cut in zip(indices, box, strict=True))
+        bits(tensors[weight.name])[own] += steps[held]
 
 
 def scan_over_memcpy(nbytes: int, fraction: float, rounds: int, source: str = "bfloat16") -> float:

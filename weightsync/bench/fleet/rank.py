@@ -12,7 +12,7 @@ from weightsync.bench import hosts
 from weightsync.bench.crew import Member
 from weightsync.bench.errors import BenchError
 from weightsync.bench.fleet.changes import change
-from weightsync.bench.methods.ours import shards_of
+from weightsync.bench.timing import start_at
 from weightsync.bench.workload import Workload, bits
 
 
@@ -28,7 +28,7 @@ class Case:
 
 
 class Part(NamedTuple):
-    """One rank's in one round. Times are on CLOCK_MONOTONIC, which all processes share."""
+    """One rank's in one round."""
 
     start_s: float
     end_s: float
@@ -52,7 +52,7 @@ class Rank:
         world_size, store = workload.ranks, self._store
         if side == "trainer":
             self._end = ws.Sender(
-                shards_of(workload, self._weights, side, rank),
+                workload.shards(self._weights, side, rank),
                 str(case),
                 rank=rank,
                 world_size=world_size,
@@ -64,7 +64,7 @@ class Rank:
         elif replica < case.replicas:
             self._weights = workload.allocate(side, rank)
             self._end = ws.Receiver(
-                shards_of(workload, self._weights, side, rank),
+                workload.shards(self._weights, side, rank),
                 str(case),
                 replica=f"replica {replica}",
                 rank=rank,
@@ -83,8 +83,7 @@ class Rank:
     def run(self, at_s: float) -> Part | None:
         if not self._end:
             return None
-        time.sleep(max(at_s - time.monotonic(), 0))
-        start_s = time.monotonic()
+        start_s = start_at(at_s)
         if isinstance(self._end, ws.Sender):
             nbytes = self._end.sync().nbytes
             return Part(start_s, time.monotonic(), nbytes)

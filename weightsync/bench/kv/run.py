@@ -1,67 +1,27 @@
-"""A whole run, and its report."""
+"""Plays the rounds, and judges them."""
 
 import itertools
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import methodcaller
 
-from weightsync.bench.crew import Crew, Member
-from weightsync.bench.errors import BenchError
-from weightsync.bench.kv.ends import PAGE_BYTES, DecodeEnd, End, PrefillEnd, Workload
-from weightsync.bench.latency import Latency
-from weightsync.bench.target import Target
+from weightsync.bench.crew import Crew, Member, with_file_store
+from weightsync.bench.errors import require_memory
+from weightsync.bench.kv.rank import PAGE_BYTES, DecodeEnd, End, PrefillEnd, Workload
+from weightsync.bench.report import Report, Target, milliseconds, say
+from weightsync.bench.timing import Timing, take_turns
 from weightsync.engine import Engine
-from weightsync.engine.limits import available_memory
 
 METHODS = ("weightsync", "gloo", "memcpy")
-WARM_UPS = 2
 GLOO_MESSAGE_PAGES = (16, 64, 256)
 """Small messages stay in the caches, and large ones wake fewer threads. Which is best depends on the machine."""
 _TRIALS = 3
+_BOUNDS = {"gloo": 3.0, "memcpy": 0.8}  # They are stated for one host.
 _PREFILLER, _DECODER = Member("rollout", 0), Member("rollout", 1)
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
-    workload: Workload
-    transport: str
-    rounds: int
-    gloo_message_pages: int
-    times: dict[str, Latency]
-
-    def speedup(self, method: str) -> float:
-        return self.times[method].p50_seconds / self.times["weightsync"].p50_seconds
-
-    @property
-    def targets(self) -> list[Target]:
-        """They are stated for one host."""
-        bounds = {"gloo": 3.0, "memcpy": 0.8} if self.transport == "shm" else {}
-        return [Target(f"speed, over {name}'s", self.speedup(name), "at least", low) for name, low in bounds.items()]
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            **self.workload._asdict(),
-            "page_bytes": PAGE_BYTES,
-            "nbytes": self.workload.nbytes,
-            "transport": self.transport,
-            "rounds": self.rounds,
-            "gloo_message_pages": self.gloo_message_pages,
-            "methods": {method: asdict(latency) for method, latency in self.times.items()},
-            "speedup": {f"vs_{method}": self.speedup(method) for method in METHODS[1:]},
-            "targets": [asdict(target) | {"met": target.met} for target in self.targets],
-        }
-
-
-def run(workload: Workload, rounds: int, transport: str, say: Callable[[str], None]) -> Report:
-    """The methods take turns in the same two processes, so that a noisy moment does not fall on one alone."""
-    available_bytes, limit = available_memory()
-    if (nbytes := 5 * workload.nbytes) > available_bytes:
-        raise BenchError(
-            f"{limit} leaves {available_bytes >> 20:,} MiB, and this takes {nbytes >> 20:,}; lower --pages"
-        )
+def run(workload: Workload, rounds: int, transport: str) -> Report:
+    require_memory(5 * workload.nbytes, "--pages")
     with Engine(transport) as engine:
         transport = engine.transports[0]
     say(f"Timing {rounds} rounds of each method")
@@ -73,19 +33,34 @@ def run(workload: Workload, rounds: int, transport: str, say: Callable[[str], No
             return min(play(crew, "gloo", next(seeds)) for _ in range(_TRIALS))
 
         crew.call(End.size_messages, best := min(GLOO_MESSAGE_PAGES, key=gloo_seconds))
-        table = [[play(crew, method, next(seeds)) for method in METHODS] for _ in range(WARM_UPS + rounds)]
-    columns = zip(*table[WARM_UPS:], strict=True)
-    return Report(workload, transport, rounds, best, dict(zip(METHODS, map(Latency.of, columns), strict=True)))
+        played = take_turns(lambda method, _: play(crew, method, next(seeds)), METHODS, rounds)
+
+    times, nbytes = {method: Timing(seconds) for method, seconds in played.items()}, workload.nbytes
+    speedups = {method: times[method].p50_seconds / times["weightsync"].p50_seconds for method in _BOUNDS}
+    rows = [
+        [method, *milliseconds(timing.p50_seconds, timing.p99_seconds), f"{nbytes / timing.p50_seconds / 1e9:.2f}"]
+        for method, timing in times.items()
+    ]
+    targets = [Target(f"speed, over {method}'s", speedups[method], "at least", low) for method, low in _BOUNDS.items()]
+    return Report(
+        f"One request of {nbytes / 2**20:,g} MiB in scattered pages, on {transport}, checked bit for bit",
+        [[["Method", "p50 ms", "p99 ms", "GB/s"], *rows]],
+        {
+            **workload._asdict(),
+            "page_bytes": PAGE_BYTES,
+            "nbytes": nbytes,
+            "transport": transport,
+            "gloo_message_pages": best,
+            "times": {method: timing.as_json() for method, timing in times.items()},
+            "speedup": {f"vs_{method}": speedup for method, speedup in speedups.items()},
+        },
+        targets if transport == "shm" else [],
+    )
 
 
-@contextmanager
-def two_ends(workload: Workload, transport: str) -> Iterator[Crew[End]]:
-    with tempfile.TemporaryDirectory(prefix="weightsync-bench-") as folder:
-        kinds = {_PREFILLER: PrefillEnd, _DECODER: DecodeEnd}
-        with Crew[End](
-            {who: partial(kind, workload, transport, f"{folder}/store") for who, kind in kinds.items()}
-        ) as crew:
-            yield crew
+def two_ends(workload: Workload, transport: str) -> AbstractContextManager[Crew[End]]:
+    kinds = {_PREFILLER: PrefillEnd, _DECODER: DecodeEnd}
+    return with_file_store({who: partial(kind, workload, transport) for who, kind in kinds.items()})
 
 
 def play(crew: Crew[End], method: str, seed: int) -> float:

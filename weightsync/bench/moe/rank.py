@@ -55,11 +55,11 @@ class Rank:
         weights = torch.from_numpy(random.integers(1, 5, experts.shape) / 16).bfloat16()
 
         start_s = _start_together()
-        rows, counts, _ = exchange.dispatch(tokens, experts)
+        got = exchange.dispatch(tokens, experts)
         dispatch_s = _last(time.monotonic()) - start_s
 
-        outputs, groups = self.gloo.outputs[: len(rows)], counts.tolist()
-        parts = (torch.split(each, groups) for each in (rows, outputs))
+        outputs, groups = self.gloo.outputs[: len(got.tokens)], got.counts.tolist()
+        parts = (torch.split(each, groups) for each in (got.tokens, outputs))
         for expert, group, output in zip(self.ours.local_experts, *parts, strict=True):
             torch.mul(group, self._factors[expert].item(), out=output)
 

@@ -1,88 +1,63 @@
 """Plays the rounds, and judges them."""
 
-import tempfile
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from weightsync.bench.crew import Crew, Member
-from weightsync.bench.errors import BenchError
-from weightsync.bench.latency import Latency
+from weightsync.bench.crew import Member, with_file_store
+from weightsync.bench.errors import require_memory
 from weightsync.bench.moe.rank import EXPERTS, HIDDEN_SIZE, METHODS, TOP_K, Rank, Seconds
-from weightsync.bench.target import Target
-from weightsync.engine.limits import available_memory
+from weightsync.bench.report import Report, Target, milliseconds, say
+from weightsync.bench.timing import Timing, take_turns
 
-WARM_UPS = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    tokens: int
-    rounds: int
-    transport: str
-    times: dict[str, dict[str, Latency]]
-    """By method, and then of "dispatch", "combine" and "both"."""
-
-    @property
-    def speedup(self) -> float:
-        return self.times["gloo"]["both"].p50_seconds / self.times["weightsync"]["both"].p50_seconds
+_WARM_UPS = 3
+_STEPS = (*Seconds._fields, "both")
 
 
-@dataclass(frozen=True, slots=True)
-class Report:
-    ranks: int
-    cases: list[Case]
-
-    @property
-    def targets(self) -> list[Target]:
-        """They are stated for one host."""
-        cases = [case for case in self.cases if case.transport == "shm"]
-        return [Target(f"{case.tokens:,} tokens: speed, over gloo's", case.speedup, "at least", 3) for case in cases]
-
-    def as_json(self) -> dict[str, object]:
-        return {
-            "ranks": self.ranks,
+def run(ranks: int, sizes: Sequence[int], rounds: int | None, transport: str) -> Report:
+    # For each choice, up to six rows: grouped and returned by each method, the output, and gloo's packed copy of it.
+    # For each token, a row in every rank's two inboxes.
+    require_memory(ranks * max(sizes) * (6 * TOP_K + 2 * ranks + 3) * HIDDEN_SIZE * 2, "--tokens or --ranks")
+    table = [["Tokens", "", *(f"{step}\n{share}" for step in _STEPS for share in ("p50", "p99"))]]
+    cases: list[dict[str, Any]] = []
+    targets = []
+    for tokens in sizes:
+        used, times = _measure(ranks, tokens, rounds or min(max((1 << 16) // tokens, 40), 500), transport)
+        for method, steps in times.items():
+            seconds = [each for timing in steps.values() for each in (timing.p50_seconds, timing.p99_seconds)]
+            table.append([f"{tokens:,}", method, *milliseconds(*seconds)])
+        speedup = times["gloo"]["both"].p50_seconds / times["weightsync"]["both"].p50_seconds
+        figures = {method: {step: each.as_json() for step, each in steps.items()} for method, steps in times.items()}
+        cases.append({"tokens": tokens, "transport": used, "times": figures, "speedup": {"vs_gloo": speedup}})
+        if used == "shm":  # The target is stated for one host.
+            targets.append(Target(f"{tokens:,} tokens: speed, over gloo's", speedup, "at least", 3))
+    return Report(
+        f"Milliseconds for {ranks} ranks on {used}, in bf16. Every round's sums were exact.",
+        [table],
+        {
+            "ranks": ranks,
             "experts": EXPERTS,
             "top_k": TOP_K,
             "hidden_size": HIDDEN_SIZE,
-            "cases": [asdict(case) | {"speedup": {"vs_gloo": case.speedup}} for case in self.cases],
-            "speedup": {"vs_gloo": min(case.speedup for case in self.cases)},
-            "targets": [asdict(target) | {"met": target.met} for target in self.targets],
-        }
+            "cases": cases,
+            "speedup": {"vs_gloo": min(case["speedup"]["vs_gloo"] for case in cases)},
+        },
+        targets,
+    )
 
 
-def run(ranks: int, sizes: Sequence[int], rounds: int | None, transport: str, say: Callable[[str], None]) -> Report:
-    # For each choice, up to six rows: grouped and returned by each method, the output, and gloo's packed copy of it.
-    # For each token, a row in every rank's two inboxes.
-    needed_bytes = ranks * max(sizes) * (6 * TOP_K + 2 * ranks + 3) * HIDDEN_SIZE * 2
-    available_bytes, limit = available_memory()
-    if needed_bytes > available_bytes:
-        raise BenchError(
-            f"{ranks} ranks of {max(sizes):,} tokens need {needed_bytes / 2**30:,.1f} GiB, and {limit} leaves "
-            f"{available_bytes / 2**30:,.1f}; lower --tokens or --ranks"
+def _measure(ranks: int, tokens: int, rounds: int, transport: str) -> tuple[str, dict[str, dict[str, Timing]]]:
+    """The transport that was used, and the times by method and by step."""
+    say(f"Timing {rounds:,} rounds of {tokens:,} tokens")
+    members = [Member("rollout", rank) for rank in range(ranks)]
+    with with_file_store({each: partial(Rank, each.rank, ranks, tokens, transport) for each in members}) as crew:
+        used = crew.call(Rank.transport)[members[0]]
+        played = take_turns(
+            lambda method, seed: crew.call(Rank.play, method, seed)[members[0]], METHODS, rounds, _WARM_UPS
         )
-    cases = []
-    for tokens in sizes:
-        count = rounds or min(max((1 << 16) // tokens, 40), 500)
-        say(f"Timing {count:,} rounds of {tokens:,} tokens")
-        cases.append(_measure(ranks, tokens, count, transport))
-    return Report(ranks, cases)
+    return used, {method: _by_step(seconds) for method, seconds in played.items()}
 
 
-def _measure(ranks: int, tokens: int, rounds: int, transport: str) -> Case:
-    """The methods take turns in the same processes, so that a noisy moment does not fall on one alone."""
-    played: dict[str, list[Seconds]] = {method: [] for method in METHODS}
-    with tempfile.TemporaryDirectory(prefix="weightsync-bench-") as folder:
-        make = partial(Rank, ranks=ranks, tokens=tokens, transport=transport, path=f"{folder}/store")
-        with Crew({Member("rollout", rank): partial(make, rank) for rank in range(ranks)}) as crew:
-            first = Member("rollout", 0)
-            used = crew.call(Rank.transport)[first]
-            for seed in range(WARM_UPS + rounds):
-                for method in METHODS:
-                    played[method].append(crew.call(Rank.play, method, seed)[first])
-    return Case(tokens, rounds, used, {method: _summary(each[WARM_UPS:]) for method, each in played.items()})
-
-
-def _summary(rounds: list[Seconds]) -> dict[str, Latency]:
-    columns = zip(Seconds._fields, zip(*rounds, strict=True), strict=True)
-    return {step: Latency.of(seconds) for step, seconds in columns} | {"both": Latency.of(map(sum, rounds))}
+def _by_step(rounds: list[Seconds]) -> dict[str, Timing]:
+    columns = zip(*((*seconds, sum(seconds)) for seconds in rounds), strict=True)
+    return dict(zip(_STEPS, map(Timing, columns), strict=True))

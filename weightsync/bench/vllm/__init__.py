@@ -1,4 +1,4 @@
 """`weightsync bench vllm`: how long an update pauses vLLM, beside its own reload from disk.
 
-`run` starts the `engine` process in a network namespace. That starts each `trainer`, and gives back a `report`.
+`run` starts the `engine` process in a network namespace. That starts each trainer `rank`, and gives back a `report`.
 """

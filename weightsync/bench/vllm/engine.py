@@ -1,29 +1,28 @@
 """The engine's process. It updates one vLLM by every method, back and forth between two checkpoints."""
 
 import os
-import sys
-import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from pydantic import TypeAdapter
 
+from weightsync.bench.crew import Crew, Member, scratch
 from weightsync.bench.errors import BenchError
-from weightsync.bench.vllm import trainer
-from weightsync.bench.vllm.report import FAR, FAR_INPLACE, NEAR, RELOAD, Report, Settings, Update
+from weightsync.bench.report import Report, say
+from weightsync.bench.vllm.rank import TIMEOUT_S, Trainer
+from weightsync.bench.vllm.report import FAR, FAR_INPLACE, NEAR, RELOAD, Settings, Update, report
 from weightsync.channel.store import serve
-from weightsync.errors import WeightSyncError
+from weightsync.rollout.following.messages import Mode
 from weightsync.rollout.vllm import local
 from weightsync.rollout.vllm.controls import Offline
 from weightsync.rollout.vllm.follower import Follower
-from weightsync.rollout.vllm.notice import Mode
 
 _WARM_UPS = 1
 
@@ -37,32 +36,35 @@ class _Checkpoint:
 
 def measure(settings: Settings) -> Report:
     with ExitStack() as stack:
-        near = stack.enter_context(trainer.started())
-        trials: list[tuple[str, trainer.Trainer, Mode]] = [(NEAR, near, "copy")]
+        near = stack.enter_context(_trainer(None))
+        trials: list[tuple[str, Crew[Trainer], Mode]] = [(NEAR, near, "copy")]
         if settings.far_host:
-            far = stack.enter_context(trainer.started())
-            far.ask("move", settings.far_host)
+            far = stack.enter_context(_trainer(settings.far_host))
             trials += [(FAR, far, "copy"), (FAR_INPLACE, far, "inplace")]
         store = serve(settings.address, 0)
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="weightsync-bench-"))
-        _say("Starting vLLM")
-        bench = _Bench(*_write_checkpoints(settings.folder, Path(scratch)), f"{settings.address}:{store.port}")
+        folder = stack.enter_context(scratch())
+        say("Starting vLLM")
+        bench = _Bench(*_write_checkpoints(settings.folder, folder), f"{settings.address}:{store.port}")
         for method, source, mode in trials:
-            _say(f"Timing {method}, in turns with {RELOAD}")
+            say(f"Timing {method}, in turns with {RELOAD}")
             bench.time(method, source, mode, settings.rounds)
-        return Report(version("vllm"), local.device(), settings.link_mbit, dict(bench.updates))
+        return report(settings, version("vllm"), local.device(), bench.updates)
 
 
-def _write_checkpoints(model_folder: str, scratch: Path) -> tuple[Path, Path]:
+def _trainer(namespace: str | None) -> Crew[Trainer]:
+    return Crew({Member("trainer", 0): partial(Trainer, namespace, torch.get_num_threads())})
+
+
+def _write_checkpoints(model_folder: str, folder: Path) -> tuple[Path, Path]:
     """The model in bf16, and the same with all its tensors changed."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.bfloat16)
-    model.save_pretrained(scratch / "first")
+    model.save_pretrained(folder / "first")
     for parameter in model.parameters():
         parameter.data.mul_(1 + 2**-5)
-    model.save_pretrained(scratch / "second")
+    model.save_pretrained(folder / "second")
     os.sync()  # Or the disk would be written during the rounds.
-    return scratch / "first", scratch / "second"
+    return folder / "first", folder / "second"
 
 
 class _Bench:
@@ -79,18 +81,18 @@ class _Bench:
         if self._served.answers == self._other.answers:
             raise BenchError("this model's answers do not show which weights it has; choose a trained one")
 
-    def time(self, method: str, source: trainer.Trainer, mode: Mode, rounds: int) -> None:
-        source.ask("join", self._other.folder, local.device(), self._store, method)
-        with Follower(self._llm, method, store=self._store, mode=mode, timeout=trainer.TIMEOUT_S) as follower:
+    def time(self, method: str, source: Crew[Trainer], mode: Mode, rounds: int) -> None:
+        source.call(Trainer.open, self._other.folder, local.device(), self._store, method)
+        with Follower(self._llm, method, store=self._store, mode=mode, timeout=TIMEOUT_S) as follower:
             for index in range(-_WARM_UPS, rounds):
                 self._check(method, self._sync(source, follower), is_timed=index >= 0)
                 self._check(RELOAD, self._reload(), is_timed=index >= 0)
 
-    def _sync(self, source: trainer.Trainer, follower: Follower) -> Update:
-        source.tell("sync")
-        follower.swap(follower.version + 1, timeout=trainer.TIMEOUT_S)
+    def _sync(self, source: Crew[Trainer], follower: Follower) -> Update:
+        source.tell(Trainer.sync)
+        follower.swap(follower.version + 1, timeout=TIMEOUT_S)
         end = time.monotonic()
-        start, nbytes, transport = source.answer()
+        [(start, nbytes, transport)] = source.answers().values()
         return Update(follower.pause_seconds, end - start, nbytes, transport)
 
     def _reload(self) -> Update:
@@ -111,18 +113,3 @@ class _Bench:
             raise BenchError(f"after {who}, vLLM's log-probabilities are not those of a cold start on the same weights")
         if is_timed:
             self.updates[method].append(update)
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
-
-
-if __name__ == "__main__":
-    with os.fdopen(os.dup(1), "w") as answer:
-        os.dup2(2, 1)  # Libraries log to stdout, which is for the report.
-        try:
-            report = measure(TypeAdapter(Settings).validate_json(sys.argv[1]))
-        except (WeightSyncError, KeyboardInterrupt) as error:
-            print(error, file=answer)
-            sys.exit(1)
-        print(TypeAdapter(Report).dump_json(report).decode(), file=answer)

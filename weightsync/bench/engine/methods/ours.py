@@ -14,10 +14,10 @@ class Writer(BaseWriter):
     def __init__(self, method: Method, site: Site, source: Pool) -> None:
         self._engine, self._source = _engine(method, site), source.data
         self._engine.pin(self._source)
-        self.card = self._engine.register(SharedMemory(4096)).descriptor.model_dump_json()
+        self.card = self._engine.register(SharedMemory(4096)).descriptor.to_json()
 
     def connect(self, card: str) -> None:
-        self._link = self._engine.connect(Descriptor.model_validate_json(card))
+        self._link = self._engine.connect(Descriptor.from_json(card))
 
     def prepare(self, route: Route) -> None:
         self._page_bytes = size = route.case.page_bytes
@@ -54,8 +54,8 @@ class Reader(BaseReader):
         shared = SharedMemory(pool_bytes) if method.transport == "shm" else None
         self.target = np.frombuffer(memoryview(shared.mapping), np.uint8) if shared else pool.zeros(pool_bytes)
         self._engine = _engine(method, site)
-        self.card = self._engine.register(shared or self.target.data).descriptor.model_dump_json()
-        self._link = self._engine.connect(Descriptor.model_validate_json(card))
+        self.card = self._engine.register(shared or self.target.data).descriptor.to_json()
+        self._link = self._engine.connect(Descriptor.from_json(card))
 
     def await_writes(self, count: int) -> None:
         self._engine.counter.wait(_IMM, count, timeout=TIMEOUT_S)

@@ -1,4 +1,4 @@
-"""The ways to move weights that `weightsync bench sync` compares. See `weightsync.bench.end` for what each defines."""
+"""The ways to move weights that are compared. See `weightsync.bench.sync.end` for what each defines."""
 
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -14,13 +14,16 @@ class Method:
     module: str
     transport: str = ""
     """For a module that has several."""
+    trainer: str = "Trainer"
+    rollout: str = "Rollout"
+    """The two ends' classes in the module."""
 
 
 METHODS = {
     "memcpy": Method("memcpy, two threads", "memcpy"),
     "shm": Method("weightsync, shm", "ours", "shm"),
-    "flip": Method("weightsync, the flip alone", "flip", "shm"),
-    "verify": Method("weightsync, shm, verify=True", "verified", "shm"),
+    "flip": Method("weightsync, the flip alone", "ours", "shm", trainer="EarlyTrainer"),
+    "verify": Method("weightsync, shm, verify=True", "ours", "shm", trainer="VerifyingTrainer"),
     "nixl": Method("NIXL, one host", "nixl", "shm"),
     "ray": Method("Ray's object store", "object_store"),
     "gloo": Method("gloo, gather and broadcast", "gloo"),
@@ -30,7 +33,7 @@ METHODS = {
 }
 ON_A_DEVICE = {
     "copy": Method("one copy on the device", "device_copy"),
-    "transfer": Method("weightsync, shm, the transfer alone", "transfer", "shm"),
+    "transfer": Method("weightsync, shm, the transfer alone", "ours", "shm", rollout="LateRollout"),
     "shm": Method("weightsync, shm, with the swap", "ours", "shm"),
 }
 

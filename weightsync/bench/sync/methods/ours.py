@@ -1,8 +1,8 @@
 """weightsync, through its public interface."""
 
 import weightsync as ws
-from weightsync.bench.end import End, Seat
-from weightsync.bench.workload import RANKS, Side, Tensors, Workload
+from weightsync.bench.sync.end import End, Seat
+from weightsync.bench.workload import RANKS
 
 
 class Trainer(End):
@@ -11,7 +11,7 @@ class Trainer(End):
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         self.sender = ws.Sender(
-            shards_of(seat.workload, self.tensors, seat.side, seat.rank),
+            seat.workload.shards(self.tensors, seat.side, seat.rank),
             rank=seat.rank,
             world_size=RANKS,
             store=seat.store,
@@ -32,7 +32,7 @@ class Rollout(End):
         super().__init__(seat)
         self.tensors = seat.workload.allocate("rollout", seat.rank)  # Its own, since a flip takes the storages over.
         self.receiver = ws.Receiver(
-            shards_of(seat.workload, self.tensors, seat.side, seat.rank),
+            seat.workload.shards(self.tensors, seat.side, seat.rank),
             replica="replica",
             rank=seat.rank,
             world_size=RANKS,
@@ -48,8 +48,27 @@ class Rollout(End):
         self.receiver.close()
 
 
-def shards_of(workload: Workload, tensors: Tensors, side: Side, rank: int) -> list[ws.Shard]:
-    return [
-        ws.Shard(weight.name, tensors[weight.name], weight.shape, [cut.start for cut in weight.box(side, rank)])
-        for weight in workload.weights
-    ]
+class VerifyingTrainer(Trainer):
+    """Both sides also digest every byte."""
+
+    verify = True
+
+
+class EarlyTrainer(Trainer):
+    """Syncs before the clock starts. That leaves the pause that a rollout sees: `swap()` of a whole version."""
+
+    def prepare(self, seed: int) -> None:
+        self.sender.sync()
+
+    def run(self) -> None:
+        pass
+
+
+class LateRollout(Rollout):
+    """Swaps when the clock has stopped. That leaves the transfer alone, until `sync()` returns."""
+
+    is_timed = False
+
+    def wrong(self, seed: int) -> list[str]:
+        self.run()
+        return super().wrong(seed)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from weightsync.bench.end import End, Packed, Seat
 from weightsync.bench.nixl_agent import open_agent
+from weightsync.bench.sync.end import End, Packed, Seat
 from weightsync.bench.workload import RANKS, Bits
 
 _BAND_ELEMENTS = 1 << 19

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from weightsync.bench.end import End, Seat
+from weightsync.bench.sync.end import End, Seat
 from weightsync.bench.workload import DTYPE, RANKS
 
 

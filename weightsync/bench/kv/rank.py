@@ -12,6 +12,7 @@ from weightsync.bench.crew import TIMEOUT_S
 from weightsync.bench.errors import BenchError
 from weightsync.engine import SharedMemory
 from weightsync.rollout.kv import Chunk, Decoder, KVCache, Prefiller
+from weightsync.rollout.kv.cache import paged_memory
 
 PAGE_TOKENS, HEADS, DIM, VOCAB_SIZE = 16, 8, 128, 128_256
 """Those of Llama 3 8B."""
@@ -40,7 +41,7 @@ class End:
         self.workload, self.store = workload, dist.FileStore(path)
         layers, pages = workload
         self.cache = KVCache.allocate(layers=layers, pages=2 * pages, page_tokens=PAGE_TOKENS, heads=HEADS, dim=DIM)
-        (stretch,) = self.cache.stretches.values()
+        (stretch,) = paged_memory(self.cache).stretches.values()
         self.rows = stretch.view(torch.int64).view(-1, _WORDS)
         """One for each page of each layer's K and V."""
         self.tokens = torch.zeros(workload.pages * PAGE_TOKENS, dtype=torch.int32)
@@ -73,7 +74,7 @@ class PrefillEnd(End):
         super().__init__(workload, 0, path)
         (words := self.rows.numpy().view(np.uint64).ravel()).fill(_ODD)
         np.cumsum(words, out=words)
-        self.cache.pool.reserve(self.cache.pool.total)
+        self.cache.reserve(self.cache.free_pages * PAGE_TOKENS)
         self.prefiller = Prefiller(self.cache, version=0, vocab_size=VOCAB_SIZE, store=self.store, transport=transport)
 
     def play(self, method: str, seed: int) -> float:
@@ -122,8 +123,9 @@ class DecodeEnd(End):
 
     def play(self, method: str, seed: int) -> float:
         self.prepare(seed)
-        self.cache.pool.reserve(self.cache.pool.available)
-        self.cache.pool.free(self.places)
+        pool = paged_memory(self.cache).pool
+        pool.reserve(pool.available)
+        pool.free(self.places)
         dist.barrier()
         time.sleep(0.002)  # For the prefiller to fall asleep.
         start_s = time.perf_counter()
@@ -150,7 +152,7 @@ class DecodeEnd(End):
 
     def _ours(self) -> None:
         with self.decoder.ask(self.tokens, version=0) as request:
-            logits = request.wait(TIMEOUT_S).logits
+            logits = request.wait(timeout=TIMEOUT_S).logits
             assert logits is not None
             self.logits, self.places = logits, request.pages
 

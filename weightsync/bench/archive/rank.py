@@ -1,10 +1,10 @@
-"""What runs in each process. Times are on CLOCK_MONOTONIC, which all processes share."""
+"""What runs in each process."""
 
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from prometheus_client import REGISTRY
@@ -18,14 +18,9 @@ from weightsync.archive.reader import Reader
 from weightsync.archive.writer import write_version
 from weightsync.bench import hosts
 from weightsync.bench.errors import BenchError
-from weightsync.bench.methods.ours import shards_of
 from weightsync.bench.seaweed import Seaweed, enter
+from weightsync.bench.timing import Span, start_at
 from weightsync.bench.workload import Tensors, Workload
-
-
-class Span(NamedTuple):
-    start_s: float
-    end_s: float
 
 
 class Process:
@@ -57,7 +52,7 @@ class Trainer(Process):
         return self._server.environment
 
     def open(self, /, channel: str, store: str | None, **options: Any) -> None:
-        own, self._channel = shards_of(self._workload, self._weights, "trainer", self._rank), channel
+        own, self._channel = self._workload.shards(self._weights, "trainer", self._rank), channel
         self._sender = ws.Sender(
             own, channel, rank=self._rank, world_size=self._workload.ranks, store=store, delta=False, **options
         )
@@ -68,7 +63,7 @@ class Trainer(Process):
     def sync(self, at_s: float) -> tuple[Span, float]:
         """The call without its snapshot for the archive, and that snapshot's seconds."""
         assert self._sender
-        start_s = _start(at_s)
+        start_s = start_at(at_s)
         snapshot_s = self._sender.sync().stages.get("archive", 0.0)
         return Span(start_s, time.monotonic() - snapshot_s), snapshot_s
 
@@ -84,7 +79,7 @@ class Trainer(Process):
         """A version's number is the seed of its values."""
         reader, found = Reader(url, use_cache=False), self._workload.allocate("trainer", self._rank)
         if record := reader.record(version):
-            reader.read(record, shards_of(self._workload, found, "trainer", self._rank))
+            reader.read(record, self._workload.shards(found, "trainer", self._rank))
         if names := self._workload.wrong(found, "trainer", self._rank, version):
             raise BenchError(f"{len(names)} tensors are wrong in the archive, first {names[0]}")
 
@@ -118,14 +113,14 @@ class Rollout(Process):
         """Each rank has a cache of its own, as if on a host of its own."""
         if cache:
             os.environ.update(WEIGHTSYNC_CACHE=str(cache / str(self._rank)), WEIGHTSYNC_CACHE_GIB="1000000")
-        own, ranks = shards_of(self._workload, self._weights, "rollout", self._rank), self._workload.ranks
+        own, ranks = self._workload.shards(self._weights, "rollout", self._rank), self._workload.ranks
         start_s, self._channel = time.monotonic(), channel
         self._receiver = ws.Receiver(own, channel, rank=self._rank, world_size=ranks, store=store, **options)
         return Span(start_s, time.monotonic())
 
     def swap(self, version: int, at_s: float) -> Span:
         assert self._receiver
-        start_s = _start(at_s)
+        start_s = start_at(at_s)
         self._receiver.swap(version)
         return Span(start_s, time.monotonic())
 
@@ -134,7 +129,7 @@ class Rollout(Process):
         assert self._receiver
         labels = {"channel": self._channel, "tier": tier, "result": "hit"}
         before = REGISTRY.get_sample_value("weightsync_loads_total", labels) or 0
-        start_s = _start(at_s)
+        start_s = start_at(at_s)
         self._receiver.swap(version=version)
         end_s = time.monotonic()
         if self._rank == 0 and REGISTRY.get_sample_value("weightsync_loads_total", labels) != before + 1:
@@ -172,11 +167,6 @@ class Rollout(Process):
         if self._receiver:
             self._receiver.close()
         self._receiver, self._weights = None, {}
-
-
-def _start(at_s: float) -> float:
-    time.sleep(max(at_s - time.monotonic(), 0))
-    return time.monotonic()
 
 
 def _module(tensors: Tensors) -> nn.Module:

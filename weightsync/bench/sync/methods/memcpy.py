@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from weightsync.bench.end import End, Seat
+from weightsync.bench.sync.end import End, Seat
 from weightsync.bench.workload import DTYPE, Tensors
 from weightsync.engine import SharedMemory
 

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 from ray.util.queue import Queue
 
-from weightsync.bench.end import End, Seat
+from weightsync.bench.sync.end import End, Seat
 from weightsync.bench.workload import RANKS, bits
 from weightsync.job import cluster
 

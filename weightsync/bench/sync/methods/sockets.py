@@ -2,7 +2,7 @@
 
 import socket
 
-from weightsync.bench.end import End, Packed, Seat
+from weightsync.bench.sync.end import End, Packed, Seat
 
 
 class Trainer(End):

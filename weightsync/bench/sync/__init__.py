@@ -1,0 +1,1 @@
+"""`weightsync bench sync`: two trainer ranks update one replica of two ranks, by every method."""
