@@ -46,7 +46,9 @@ class Monitor:
         """Only changes: a dead replica fails every sync until it is forgotten."""
         for name, reason in outcome.failed:
             if name not in self._failing:
-                logger.warning("replica %r on %r missed version %d: %s", name, self._channel, outcome.version, reason)
+                first, *more = reason.splitlines() or [""]  # Another model has a fault for each of its tensors.
+                why = f"{first} (and more, in the sync's report or error)" if more else first
+                logger.warning("replica %r on %r missed version %d: %s", name, self._channel, outcome.version, why)
         for name, _ in outcome.delivered:
             if name in self._failing:
                 logger.warning("replica %r on %r is back, with version %d", name, self._channel, outcome.version)

@@ -349,7 +349,7 @@ class Sender:
             if trainer and trainer.epoch > self._epoch:
                 return SUPERSEDED.error()
         if failure.kind == "SyncTimeout" and len(outcome.delivered) + len(outcome.failed) < self._min_replicas:
-            return SyncTimeout(failure.text + directory.other_channels)
+            return SyncTimeout(f"on channel {directory.channel!r}, {failure.text}{directory.other_channels}")
         return failure.error()
 
     def _faults(self, replica: int | None, otherwise: str) -> tuple[str, ...]:

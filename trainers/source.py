@@ -1,22 +1,16 @@
 """A trainer rank's weights, as addresses that the engine can read."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-
 import numpy as np
-import torch
 
-from weightsync._native import copies as records
-from weightsync._native import kernels
-from weightsync.engine import DeviceMemory, gpus
+from weightsync.engine import gpus
 from weightsync.errors import PlanError
-from weightsync.layout import ALIGNMENT, Layout
-from weightsync.manifest import Ints, Manifest
-from weightsync.places import Place, main_gpu
+from weightsync.layout import Layout
+from weightsync.manifest import Manifest
+from weightsync.places import main_gpu
 from weightsync.shard import with_scales
 from weightsync.trainers.placement import Placement
 from weightsync.trainers.renaming import Rename, renamer
+from weightsync.trainers.snapshot import Snapshot
 from weightsync.weights import Watch, Weights
 
 
@@ -34,7 +28,7 @@ class Source:
         self.gpu = main_gpu(layout.shards)
         self._live: Placement | None = Placement.of(layout, self._frozen)
         self._devices = [place for place in self._live.places if place]
-        self._snapshot = _Snapshot()
+        self._snapshot = Snapshot()
         self._marks: list[gpus.Mark] = []
 
     def place(self) -> Placement:
@@ -67,7 +61,7 @@ class Source:
 
     def drop_snapshot(self) -> None:
         """Nothing may be reading it."""
-        self._snapshot = _Snapshot()
+        self._snapshot = Snapshot()
 
     def close(self) -> None:
         self.drop_snapshot()
@@ -84,60 +78,6 @@ class Source:
                 [f"{name}: it is on the meta device, so it has no values; load it first" for name in unloaded]
             )
         return Layout.mirrored(shards)
-
-
-class _Snapshot:
-    """A copy of the weights. Each stays on its own device."""
-
-    def __init__(self) -> None:
-        self._memories: dict[Place, torch.Tensor | DeviceMemory] = {}
-        self._placement: Placement | None = None
-        self._steps: list[Callable[[], None]] = []
-
-    def keep_only(self, live: Placement) -> None:
-        """The weights have moved. Memory is kept where some of them still are."""
-        self._placement, self._steps = None, []
-        self._memories = {place: memory for place, memory in self._memories.items() if place in live.places}
-
-    def take(self, live: Placement) -> Placement:
-        if not self._placement:
-            pointers = live.pointers.copy()
-            self._steps = [self._plan(live, place, pointers) for place in live.places]
-            self._placement = replace(live, pointers=pointers)
-        for step in self._steps:
-            step()
-        return self._placement
-
-    def _plan(self, live: Placement, place: Place, pointers: Ints) -> Callable[[], None]:
-        """Enters where the copies of that place's segments lie, and returns what makes them."""
-        rows = live.places[place]
-        lengths = live.nbytes[rows]
-        padded = -(-lengths // ALIGNMENT) * ALIGNMENT
-        if place not in self._memories or self._memories[place].nbytes < padded.sum():
-            self._memories.pop(place, None)
-            nbytes = int(padded.sum())
-            self._memories[place] = (
-                DeviceMemory(nbytes, place) if place else torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-            )
-        memory = self._memories[place]
-        base = memory.pointer if isinstance(memory, DeviceMemory) else memory.data_ptr()
-        pointers[rows] = base + np.cumsum(padded) - padded
-        copies = records.contiguous(live.pointers[rows], pointers[rows], lengths)
-        return _copier(memory, copies) if isinstance(memory, DeviceMemory) else partial(kernels.run, copies)
-
-
-def _copier(memory: DeviceMemory, copies: records.Copies) -> Callable[[], None]:
-    from weightsync.engine.device.program import Program
-
-    program = Program(memory.device, copies)
-
-    def copy() -> None:
-        try:
-            program.run(memory.device.current_stream())
-        finally:
-            memory.hold()
-
-    return copy
 
 
 def _what_changed(before: Manifest, after: Manifest) -> list[str]:

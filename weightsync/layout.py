@@ -14,7 +14,7 @@ from weightsync.plan.arrays import changes
 from weightsync.plan.footprints import Footprints
 from weightsync.plan.moves import Moves
 from weightsync.plan.views import Views, islands
-from weightsync.shard import Shard
+from weightsync.shard import Shard, format_of
 
 ALIGNMENT = 64
 PAGE_ALIGNMENT = 4096
@@ -209,7 +209,7 @@ def _views(shards: Sequence[Shard]) -> list[_View]:
 
 
 def _entry(shard: Shard, address: int, strides: Sequence[int]) -> Entry:
-    dtype, form = _DTYPE_CODES[shard.tensor.dtype], shard.quant.format.code if shard.quant else 0
+    dtype, form = _DTYPE_CODES[shard.tensor.dtype], format_of(shard.quant).code if shard.quant else 0
     return Entry(shard.name, dtype, shard.shape, shard.offset, shard.tensor.shape, address, strides, form)
 
 

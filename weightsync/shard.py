@@ -18,25 +18,23 @@ _DTYPES = frozenset(getattr(torch, name) for name in DTYPES if hasattr(torch, na
 class BlockFP8:
     """Says that a `float8_e4m3fn` shard is quantised in blocks over its last two dimensions, and where its scales are.
 
-    `scale` is a float32 view with an element for each block of the shard's box. A weight is its value times its scale.
-    With `pow2`, scales are rounded up to powers of two.
+    `scale` is a float32 view with an element for each block of the shard's box, and `block` has a block's rows and
+    columns. A weight is its value times its scale. With `pow2`, scales are rounded up to powers of two.
     """
 
     scale: Tensor
-    format: Format
+    """The live view of the scales, which a swap updates along with the values."""
+    block: tuple[int, int]
+    """A block's rows and columns."""
+    pow2: bool
+    """Whether scales are powers of two."""
 
     def __init__(self, scale: Tensor, block: Sequence[int] = BLOCK, pow2: bool = False) -> None:
         check_tensor("BlockFP8's scale", scale)
+        form = Format.of(block, pow2)
         object.__setattr__(self, "scale", scale.detach())
-        object.__setattr__(self, "format", Format.of(block, pow2))
-
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.format.rows, self.format.columns
-
-    @property
-    def pow2(self) -> bool:
-        return self.format.pow2
+        object.__setattr__(self, "block", (form.rows, form.columns))
+        object.__setattr__(self, "pow2", form.pow2)
 
     def __repr__(self) -> str:
         return f"BlockFP8({list(self.scale.shape)}, block={self.block}, pow2={self.pow2})"
@@ -52,10 +50,15 @@ class Shard:
     """
 
     name: str
+    """The tensor's name in the checkpoint."""
     tensor: Tensor
+    """The view that holds the box. It must not be reshaped in place."""
     shape: tuple[int, ...]
+    """The whole tensor's shape."""
     offset: tuple[int, ...]
+    """The index of the box's first element in the whole tensor."""
     quant: BlockFP8 | None
+    """Its block scales, if it is quantised."""
 
     def __init__(
         self,
@@ -91,6 +94,10 @@ class Shard:
         return f"Shard({self.name!r}, [{box}] of {list(self.shape)}, {kind})"
 
 
+def format_of(quant: BlockFP8) -> Format:
+    return Format(*quant.block, quant.pow2)
+
+
 def with_scales(shards: Iterable[Shard]) -> list[Shard]:
     """The shards, and after all of them one for the scales of each that is quantised."""
     listed = list(shards)
@@ -98,7 +105,7 @@ def with_scales(shards: Iterable[Shard]) -> list[Shard]:
 
 
 def _scales(shard: Shard, quant: BlockFP8) -> Shard:
-    return Shard(shard.name + SCALE_SUFFIX, quant.scale, *map(quant.format.blocks, (shard.shape, shard.offset)))
+    return Shard(shard.name + SCALE_SUFFIX, quant.scale, *map(format_of(quant).blocks, (shard.shape, shard.offset)))
 
 
 def _check_quant(shard: Shard, quant: object) -> None:
@@ -110,8 +117,8 @@ def _check_quant(shard: Shard, quant: object) -> None:
             f"{name}: it is {tensor.dtype} of size {list(tensor.shape)} with {quant.scale.dtype} scales; "
             "BlockFP8 is for torch.float8_e4m3fn with two or more dimensions, and torch.float32 scales"
         )
-    quant.format.check_cut(name, shard.shape, shard.offset, tensor.shape)
-    if tuple(quant.scale.shape) != (needed := quant.format.blocks(tensor.shape)):
+    format_of(quant).check_cut(name, shard.shape, shard.offset, tensor.shape)
+    if tuple(quant.scale.shape) != (needed := format_of(quant).blocks(tensor.shape)):
         raise PlanError(
             f"{name}: its box of size {list(tensor.shape)} has {list(needed)} blocks of {list(quant.block)}, but the "
             f"scales have size {list(quant.scale.shape)}; give the view of this box's own scales, and the right `block`"

@@ -16,6 +16,7 @@ from tests.channels import (
     assert_serves,
     blank,
     deliver,
+    eventually,
     in_background,
     split,
     together,
@@ -23,6 +24,7 @@ from tests.channels import (
     trained,
 )
 from tests.channels import channel as channel
+from weightsync.channel import long_wait
 
 ELEMENTS = sum(tensor.numel() for tensor in blank().values())
 
@@ -40,13 +42,16 @@ def test_weights_arrive_cast_to_the_destinations_dtype(channel, transport, dtype
         assert_serves(served, version, torch.float32)
 
 
-def test_tensors_that_nobody_wants_are_not_sent(channel):
+def test_tensors_that_nobody_wants_are_not_sent_and_are_named_once_at_level_info(channel, caplog):
+    caplog.set_level("INFO", "weightsync.trainers")
     source, served = trained(0) | trained(0, {"value_head": (100,)}), blank()
     sender, receiver = channel.sender(source), channel.receiver(served)
     for version in (1, 2):
         train(source, version)
         assert deliver(sender, receiver).nbytes == ELEMENTS * 4
         assert_serves(served, version)
+    [record] = [each for each in caplog.records if each.name.startswith("weightsync.trainers")]
+    assert record.levelname == "INFO" and record.message.endswith("1 of the trainers' 4 tensors: value_head")
 
 
 def test_a_rank_that_holds_nothing_takes_part(channel, transport):
@@ -129,10 +134,19 @@ def test_with_min_replicas_of_zero_a_sync_needs_nobody(channel):
 
 def test_too_few_replicas_is_an_error_that_uses_up_its_version(channel):
     sender = channel.sender(trained(1), timeout=SHORT_S)
-    with pytest.raises(ws.SyncTimeout, match=r"(?s)min_replicas is 1.*same channel name"):
+    channel.receiver(blank(), channel="polcy")
+    with pytest.raises(ws.SyncTimeout, match=r"(?s)'policy'.*min_replicas is 1.*same channel name.*channel 'polcy'"):
         sender.sync()
     sender.close()
     assert deliver(channel.sender(trained(1)), channel.receiver(blank())).version == 2
+
+
+def test_a_long_wait_for_replicas_is_logged_once(channel, monkeypatch, caplog):
+    monkeypatch.setattr(long_wait, "LONG_WAIT_S", 0)
+    sync, warning = in_background(channel.sender(trained(1)).sync), "'policy' is still waiting for replicas to join"
+    eventually(lambda: warning in caplog.text)
+    channel.receiver(blank())
+    assert sync.result(PATIENCE_S).delivered and caplog.text.count(warning) == 1
 
 
 # ---- sync_async ----
@@ -299,7 +313,7 @@ def test_weights_with_another_layout_are_refused_by_name(channel, change):
 # ---- Plans that cannot be right ----
 
 
-def test_every_fault_reaches_every_trainer_rank_and_the_receiver(channel):
+def test_every_fault_reaches_every_trainer_rank_and_the_receiver(channel, caplog):
     shapes = {"embedd": (11, 6), "proj": (6, 10)} | {f"layers.{index}.missing": (2,) for index in range(300)}
     trainers, receiver = channel.trainers(split(trained(0), 2)), channel.receiver(served := blank(shapes), replica="a")
     for _ in range(2):
@@ -311,6 +325,8 @@ def test_every_fault_reaches_every_trainer_rank_and_the_receiver(channel):
         with pytest.raises(ws.PlanError, match="embedd"):
             call(1)
     assert_blank(served)
+    [warning] = [each for each in caplog.messages if "missed version" in each]
+    assert "\n" not in warning and "and more" in warning
 
 
 def test_a_replica_that_cannot_be_planned_does_not_stop_the_others(channel):

@@ -56,13 +56,13 @@ def test_ranks_at_different_steps_send_nothing(channel):
 
 @pytest.mark.parametrize("mode", ["flip", "copy"])
 def test_a_replica_that_could_not_replace_its_spare_comes_back_when_there_is_memory(channel, monkeypatch, mode):
-    def no_memory(_manifest):
+    def no_memory():
         raise ws.TransportError("no memory just now")
 
     served = blank()
     sender, receiver = channel.sender(trained(1), min_replicas=0), channel.receiver(served, replica="r", mode=mode)
     with monkeypatch.context() as patch:
-        patch.setattr(modes, "_allocate", no_memory)
+        patch.setattr(modes, "_advising_inplace", no_memory)
         break_write(patch, 1)
         eventually(lambda: "no memory just now" in sender.sync().failed["r"])
     eventually(lambda: sender.sync().delivered)

@@ -6,7 +6,7 @@ import numpy as np
 
 from weightsync._native import deltas as native
 from weightsync.engine import DeviceMemory, Segments, SharedMemory, gpus
-from weightsync.engine.region import as_segments
+from weightsync.engine.memory import as_segments
 from weightsync.errors import TransportError
 
 Memory = SharedMemory | DeviceMemory | Segments

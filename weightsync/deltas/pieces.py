@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from weightsync._native import copies as records
 from weightsync.engine.device import chunks
-
-Ints = NDArray[np.int64]
+from weightsync.manifest import Ints
 
 ALIGNMENT = 64
 """Of each packed copy."""

@@ -5,12 +5,12 @@ from typing import Protocol, cast
 
 import numpy as np
 
+from weightsync import scratch
 from weightsync._native import copies as records
 from weightsync._native import deltas as native
 from weightsync._native import kernels
-from weightsync.deltas.pieces import ALIGNMENT, Ints, Pieces
-from weightsync.engine.limits import available_memory
-from weightsync.errors import TransportError
+from weightsync.deltas.pieces import Pieces
+from weightsync.manifest import Ints
 from weightsync.places import Place
 
 # At 1% changed, its patches nearly fill a message, and scanning it takes about a millisecond.
@@ -99,17 +99,8 @@ def _same_destinations(ours: records.Copies, theirs: records.Copies) -> bool:
 
 def _allocate(nbytes: int, place: Place) -> tuple[object, int]:
     if place:
-        from weightsync.deltas.device.workspace import allocate
-
-        mapping = allocate(place, nbytes, "the baseline of deltas", "keep the baseline in host memory")
+        mapping = scratch.on_gpu(place, nbytes, "the baseline of deltas", 'keep it in host memory with delta="host"')
         return mapping, mapping.pointer
-    # The kernel answers a request that is too large with the OOM killer, not with an error.
-    available_bytes, limit = available_memory()
-    if nbytes > available_bytes:
-        raise TransportError(
-            f"cannot get {nbytes / 2**20:,.0f} MiB for the baseline of deltas: {limit} leaves "
-            f"{max(available_bytes, 0) / 2**20:,.0f} MiB. Raise that limit, or turn deltas off"
-        )
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    memory = scratch.on_host(nbytes, "the baseline of deltas", "turn deltas off")
     memory.fill(0)  # So that the next baseline finds this one's memory taken.
-    return memory, memory.ctypes.data + -memory.ctypes.data % ALIGNMENT
+    return memory, memory.ctypes.data

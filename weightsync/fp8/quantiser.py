@@ -1,35 +1,34 @@
 """Quantises boxes to block FP8, on the host or on a GPU, with the same bits on both."""
 
-import os
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from weightsync import scratch
 from weightsync._native import blocks, kernels
 from weightsync._native.blocks import BlockBoxes
-from weightsync.engine.gpus import Device
-from weightsync.engine.limits import available_memory
 from weightsync.engine.memory import DeviceMapping
-from weightsync.errors import TransportError
 from weightsync.places import Place
 
 Maxima = NDArray[np.uint32]
 """For each block, the bits of a float32 magnitude. They order as the numbers do, with NaN on top."""
 
-ALIGNMENT = 64
-"""Of the memory. Values are stored fastest where their rows start at multiples of it."""
+_SHORTAGE = "the FP8 copy of this rank's weights", "train on more ranks"
 
 
 class Quantiser:
-    """Owns `nbytes` at `pointer`: a float32 scale for each block, and then room for values."""
+    """Owns `nbytes` at `pointer`: a float32 scale for each block, and then room for values.
+
+    Values are stored fastest where their rows start at multiples of `scratch.ALIGNMENT`.
+    """
 
     def __init__(self, place: Place, num_blocks: int, nbytes: int) -> None:
         if not 0 <= 4 * num_blocks <= nbytes:
             raise ValueError(f"{nbytes} bytes cannot hold the scales of {num_blocks} blocks")
         self.place, self.num_blocks, self.nbytes = place, num_blocks, nbytes
-        self._memory = _device_memory(place, nbytes) if place else _host_memory(nbytes)
+        self._memory = scratch.on_gpu(place, nbytes, *_SHORTAGE) if place else scratch.on_host(nbytes, *_SHORTAGE)
         self.pointer: int = (
             self._memory.pointer if isinstance(self._memory, DeviceMapping) else self._memory.ctypes.data
         )
@@ -92,29 +91,3 @@ class _HostKernels:
 
     def quantise(self, maxima: Maxima) -> None:
         kernels.quantise(self._boxes, maxima, self._memory.ctypes.data)
-
-
-def _host_memory(nbytes: int) -> NDArray[np.uint8]:
-    # The kernel answers a request that is too large with the OOM killer, not with an error.
-    available_bytes, limit = available_memory()
-    if nbytes > available_bytes:
-        raise _shortage(nbytes, f"{limit} leaves {max(available_bytes, 0) / 2**20:,.0f} MiB")
-    memory = np.zeros(nbytes + ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]
-
-
-def _device_memory(device: Device, nbytes: int) -> DeviceMapping:
-    nbytes = max(nbytes, 1)
-    try:
-        fd, pointer = device.allocate(nbytes)
-    except TransportError as error:
-        raise _shortage(nbytes, f"on GPU {device.pci_address}, {error}") from None
-    os.close(fd)
-    return DeviceMapping(device, pointer, nbytes)
-
-
-def _shortage(nbytes: int, cause: str) -> TransportError:
-    return TransportError(
-        f"cannot get {nbytes / 2**20:,.0f} MiB for the FP8 copy of this rank's weights: {cause}. "
-        "Leave that much free, or train on more ranks"
-    )

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from weightsync._native import deltas as native
 from weightsync.deltas.device import kernel, table
 from weightsync.deltas.device.workspace import Workspace
-from weightsync.deltas.pieces import Ints
 from weightsync.engine.gpus import Device
+from weightsync.manifest import Ints
 
 # The workspace has the tasks, the list and the results. Patches join a launch for as long as the worst one would fit.
 MAX_TASKS = 4 * native.MAX_TASKS

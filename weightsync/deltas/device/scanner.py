@@ -5,9 +5,10 @@ import numpy as np
 from weightsync._native import deltas as native
 from weightsync.deltas.device import codes, kernel, table
 from weightsync.deltas.device.workspace import Workspace
-from weightsync.deltas.pieces import ALIGNMENT, Ints, Pieces
+from weightsync.deltas.pieces import ALIGNMENT, Pieces
 from weightsync.engine.device.program import Program
 from weightsync.engine.gpus import Device
+from weightsync.manifest import Ints
 
 BATCH_BYTES = 32 << 20
 """Of the pieces that are scanned together, unless one alone is larger."""

@@ -20,8 +20,9 @@ import numpy as np
 from weightsync._native import copies as records
 from weightsync._native.copies import ITEMSIZES
 from weightsync._native.deltas import BLOCK_BYTES
-from weightsync.deltas.pieces import Ints, Pieces
+from weightsync.deltas.pieces import Pieces
 from weightsync.engine.device import table as moves
+from weightsync.manifest import Ints
 
 VOUCH, FILL, COMPARE = range(3)
 TALLY_BYTES = 32

@@ -1,6 +1,5 @@
 """The memory that a GPU's scanners and patchers share. It goes with the last of them."""
 
-import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,22 +12,10 @@ from weightsync._native import deltas as native
 from weightsync.engine.device import block_stream
 from weightsync.engine.gpus import Device, Mark
 from weightsync.engine.memory import DeviceMapping
-from weightsync.errors import TransportError
+from weightsync.scratch import on_gpu
 
 _lock = threading.Lock()
 _workspaces: WeakValueDictionary[Device, "Workspace"] = WeakValueDictionary()
-
-
-def allocate(device: Device, nbytes: int, purpose: str, remedy: str) -> DeviceMapping:
-    try:
-        fd, pointer = device.allocate(max(nbytes, 1))
-    except TransportError as error:
-        raise TransportError(
-            f"cannot get {nbytes / 2**20:,.0f} MiB on GPU {device.pci_address} for {purpose}: {error}. "
-            f"Leave that much free, or {remedy}"
-        ) from None
-    os.close(fd)
-    return DeviceMapping(device, pointer, max(nbytes, 1))
 
 
 class Workspace:
@@ -52,7 +39,7 @@ class Workspace:
             self = _workspaces.get(device) or _workspaces.setdefault(device, Workspace(device))
         with self._turn:
             if not self._memory or self._memory.nbytes < scratch_bytes:
-                self._memory = allocate(device, scratch_bytes, "the work on deltas", "turn deltas off")
+                self._memory = on_gpu(device, scratch_bytes, "the work on deltas", "turn deltas off")
                 self.scratch = self._memory.pointer
             if len(self.pinned) < pinned_bytes:
                 self.pinned = device.pinned(pinned_bytes).numpy()
