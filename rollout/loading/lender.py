@@ -101,7 +101,8 @@ class Lender:
                 raise TransportError(f"no byte has moved for {self._station.node.timeout_s:g} s")
         if lendable:
             lendable.check()
-        ended.result()
+        if error := ended.exception():  # Raised itself, it would be in a cycle with the frames that hold the memory.
+            raise TransportError(str(error))
 
 
 def _flush(link: Link) -> Future[None]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -123,18 +123,19 @@ class Rendezvous:
     def until(self, attempt: Callable[[], T | None], late: Callable[[], str] = str) -> T:
         """Repeats a call on the store's thread until it gives something. The store may not be up yet."""
         deadline, pause_s = time.monotonic() + self._timeout_s, 0.002
-        running: Future[T | None] | None = None
+        running: list[Future[T | None]] = []  # At most one. A variable would be in a cycle with the error raised.
         while True:
             if not running:
-                running, submitted_at = self._worker.submit(attempt), time.monotonic()
+                running, submitted_at = [self._worker.submit(attempt)], time.monotonic()
             try:
-                if (result := running.result(min(self._timeout_s, _ANSWER_S))) is not None:
+                if not wait(running, min(self._timeout_s, _ANSWER_S)).done:
+                    cause = "the store does not answer"
+                elif (result := running.pop().result()) is not None:
                     return result
-                running, cause = None, late()
+                else:
+                    cause = late()
             except StoreDown as error:
-                running, cause = None, str(error)
-            except TimeoutError:
-                cause = "the store does not answer"
+                cause = str(error)
             if time.monotonic() >= (submitted_at + self._timeout_s if running else deadline):
                 raise SyncTimeout(f"{self._who} gave up waiting after {self._timeout_s:g} s: {cause}")
             if self._long_wait.is_due():

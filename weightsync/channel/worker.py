@@ -41,4 +41,5 @@ class Worker:
             future.set_result(call())
         except Exception as error:
             future.set_exception(error)
+            del item, future  # Its traceback has this frame, and a cycle would keep whatever the call was using.
         return True

@@ -8,8 +8,11 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections import Counter
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -31,9 +34,11 @@ from tests.channels import (
 from tests.channels import channel as channel
 from tests.rollout.loading.rig import Uploader
 from weightsync import plan
+from weightsync.channel.worker import Worker
 from weightsync.engine import Engine, Link
 from weightsync.layout import Layout
 from weightsync.plan.parts import Part
+from weightsync.rollout.loading.lender import Lender
 
 
 def resources():
@@ -96,6 +101,28 @@ def test_loads_leave_no_thread_or_descriptor(transport, mode, tmp_path):
     baseline = resources()
     load_from_each_tier(archives[1])
     assert_nothing_left(baseline)
+
+
+def test_a_loan_or_a_workers_call_that_fails_frees_its_memory_without_the_collector():
+    class Memory:
+        def fail(self):
+            raise ws.TransportError("the link broke")
+
+    def lend(memory):
+        (write := Future()).set_exception(ws.TransportError("the link broke"))
+        with suppress(ws.TransportError):
+            Lender._see_through(None, links=[], tell=None, futures=[write])
+
+    gc.disable()
+    try:
+        for use in Memory.fail, lend:
+            worker, memory = Worker("test"), Memory()
+            worker.submit(partial(use, memory))
+            worker.stop(PATIENCE_S)
+            memory = weakref.ref(memory)
+            assert not memory()
+    finally:
+        gc.enable()
 
 
 def test_dropped_ends_leave_no_thread_or_descriptor(channel, transport, baseline):
