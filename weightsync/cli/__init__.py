@@ -5,10 +5,13 @@ so that `--help` answers at once. A command fails by raising: `UsageError` exits
 `WeightSyncError` with 1.
 """
 
+import atexit
+import gc
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from weightsync.cli.bench import bench
 from weightsync.cli.doctor import doctor
@@ -21,7 +24,22 @@ from weightsync.cli.serve import serve
 from weightsync.cli.status import status
 from weightsync.errors import UsageError, WeightSyncError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for command in self.commands.values():  # Or each summary is cut off at the terminal's edge.
+            command.short_help = (command.help or "").partition("\n")[0]
+        super().format_commands(ctx, formatter)
+
+    def get_help_option(self, ctx: Any) -> Any:
+        if option := super().get_help_option(ctx):
+            option.default = False  # typer imports pydantic to check a None, which doubles a subcommand's `--help`.
+        return option
+
+
+app = typer.Typer(
+    cls=_Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 @app.callback()
@@ -30,9 +48,8 @@ def _describe() -> None:
 
 
 for command in (run, plan, doctor, status, serve, follow, push, export):
-    # Left to itself, the list of commands cuts each summary off at the terminal's edge.
-    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
-app.add_typer(bench, name="bench")
+    app.command()(command)
+app.add_typer(bench, name="bench", cls=_Commands)
 
 _EXTRA_WITH = {
     "huggingface_hub": "job",
@@ -45,6 +62,7 @@ _EXTRA_WITH = {
 
 def main(args: list[str] | None = None) -> None:
     """Run a command, and exit with its status."""
+    atexit.register(gc.freeze)  # Collecting what torch and transformers have imported would delay the exit by a second.
     try:
         app(args, prog_name="weightsync")
     except UsageError as error:

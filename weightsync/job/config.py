@@ -100,6 +100,13 @@ class JobConfig(_Section):
     archive: str | None = None
     """A URL, or a folder from the working directory, where the trainers also store their versions."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_models_config(cls, settings: object) -> object:
+        if isinstance(settings, dict) and "model_type" in settings and "model" not in settings:
+            raise ValueError("this is a model's config; name it as `model` in a job's, or give it to `plan --model`")
+        return settings
+
     @field_validator("archive")
     @classmethod
     def _locate_archive(cls, archive: str | None) -> str | None:

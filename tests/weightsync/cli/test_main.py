@@ -11,8 +11,9 @@ from weightsync.cli.output import console
 from weightsync.errors import SyncTimeout, UsageError
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "weightsync", "--help"]
+@pytest.mark.parametrize("words", [[], ["run"], ["bench"], ["bench", "sync"]])
+def test_help_imports_nothing_heavy(words):
+    command = [sys.executable, "-X", "importtime", "-m", "weightsync", *words, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "Usage: weightsync" in result.stdout

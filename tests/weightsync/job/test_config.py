@@ -45,6 +45,11 @@ def test_an_impossible_value_is_refused_by_key(tmp_path, line, key):
         load(write(tmp_path, f"model: a/b\n{line}"), JobConfig)
 
 
+def test_a_models_config_is_not_taken_for_a_jobs():
+    with pytest.raises(UsageError, match=r"qwen3-8b.json: this is a model's config; .*`plan --model`$"):
+        load(CONFIGS / "models/qwen3-8b.json", JobConfig)
+
+
 def test_an_archives_password_is_refused_and_not_repeated(tmp_path):
     with pytest.raises(UsageError, match="takes no password") as caught:
         load(write(tmp_path, "model: a/b\narchive: s3://me:hunter2@bucket/run"), JobConfig)
