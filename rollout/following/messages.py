@@ -16,21 +16,20 @@ Mode = Literal["copy", "inplace"]
 
 @dataclass
 class Settings:
-    """The arguments of each worker's Receiver. They may travel as JSON, which makes lists of tuples."""
+    """The arguments of each worker's Receiver. They may travel as JSON."""
 
     replica: str
     channel: str = "default"
     store: Any = None
-    transport: Any = "auto"
+    transport: str | Sequence[str] = "auto"
     mode: Mode = "copy"
     frozen: Sequence[str] = ()
     timeout: float = 60.0
     archive: str | None = None
     follow: bool = True
 
-    def keywords(self) -> dict[str, Any]:
-        transport = tuple(self.transport) if isinstance(self.transport, list) else self.transport
-        return {each.name: getattr(self, each.name) for each in fields(Settings)} | {"transport": transport}
+    def keywords(self, **changes: Any) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(Settings)} | changes
 
 
 class Answer(BaseModel):

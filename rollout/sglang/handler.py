@@ -55,7 +55,7 @@ class _Rank:
             raise errors.PlanError("rebalancing moves experts away from where versions land; turn enable_eplb off")
         settings, checkpoint = Settings(**given), checkpoint or runner.model_config.model_path
         self._directory = Directory(open_store(settings.store, settings.timeout), settings.channel)
-        keywords = settings.keywords() | {"lend_weights": False}  # SGLang repacks them after each update.
+        keywords = settings.keywords(lend_weights=False)  # SGLang repacks them after each update.
         self._receiver = TracedReceiver(
             runner.model, checkpoint, rank=rank, world_size=world_size, padded=padded, **keywords
         )

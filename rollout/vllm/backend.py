@@ -223,7 +223,7 @@ class _Receiver(Receiver):
     def __init__(self, reload: Reload, join: Join, rank: int, world_size: int) -> None:
         self._reload, self._watched = reload, reload.shards
         self._keeps_base = join.mode != "inplace"
-        keywords = join.keywords() | {"frozen": ()}  # The plan has left those out.
+        keywords = join.keywords(frozen=())  # The plan has left those out.
         # vLLM repacks the weights, and unmaps them to sleep.
         super().__init__(reload.shards, rank=rank, world_size=world_size, lend_weights=False, **keywords)
 
