@@ -31,7 +31,7 @@ class Network:
 
     def descriptor(self, host):
         self._keys += 1
-        return Descriptor(host=host, scope="", doors=(), key=self._keys, nbytes=0)
+        return Descriptor(host=host, scope="", _doors=(), key=self._keys, nbytes=0)
 
     def latency_s(self):
         clock = self._clock

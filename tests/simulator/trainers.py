@@ -1,4 +1,4 @@
-"""A trainer group, whose ranks drive the protocol as `Sender` and `Scout` do."""
+"""A trainer group, whose ranks drive the protocol as `Sender` and `Coordinator` do."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -142,7 +142,7 @@ class Trainer(Process):
         waited_s = self.node.now - self._excused_at
         require(waited_s < TIMEOUTS_PER_SYNC * self.node.timeout_s, "deadline", f"{self} hangs in sync()")
 
-    # ---- Scout ----
+    # ---- Coordinator ----
 
     def reserve(self, above, done):
         def thread():

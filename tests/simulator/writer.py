@@ -10,7 +10,7 @@ from weightsync.protocol.messages import Failure, immediate
 
 
 class Writer:
-    """The protocol's `Writer`, as `Courier` is."""
+    """The protocol's `Writer`, as `RouteWriter` is."""
 
     def __init__(self, owner):
         self.owner = owner

@@ -1,11 +1,11 @@
-"""The trainers' lead starts the writes to replicas that have granted, some in chains, and watches those chains."""
+"""Part of the trainers' lead: it starts the writes to replicas that have granted, and watches the chains among them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from weightsync.protocol.delivery import Delivery
-from weightsync.protocol.messages import Progress, Write
+from weightsync.protocol.messages import Progress, State, Write
 from weightsync.protocol.relays import chains
 
 # How long after the last grant a chain waits for more replicas. Those that come later form their own.
@@ -33,7 +33,7 @@ def start_writes(deliveries: Sequence[Delivery], number: int, now: float) -> Non
 
 
 def follow_chain(
-    delivery: Delivery, state: str | None, ranks: Collection[Progress], now: float, timeout_s: float
+    delivery: Delivery, state: State | None, ranks: Collection[Progress], now: float, timeout_s: float
 ) -> bool:
     """Whether a replica that is behind others in a chain can still expect the version from them."""
     replica, head, relay = delivery.replica, delivery.upstream[0][0], delivery.upstream[-1][0]
@@ -50,8 +50,8 @@ def follow_chain(
     if now - delivery.since < min(STALL_S, timeout_s / 4):
         return True
     if lags:  # Either end may be at fault, and this one must not head the next attempt of those behind it.
-        relay.replica.from_forwarding.fail()
-        replica.from_chains.fail()
+        relay.replica.forwarding.fail()
+        replica.following.fail()
         delivery.may_chain = False
     return False
 
@@ -62,9 +62,9 @@ def retry_misfits(deliveries: Sequence[Delivery], now: float) -> None:
     for delivery in deliveries:
         if delivery.is_misfit and delivery not in feeding:
             if delivery.base:
-                delivery.replica.from_patches.fail()
+                delivery.replica.patching.fail()
             elif delivery.upstream and (relay := delivery.upstream[-1][0]).delivered:  # It got the pieces right.
-                relay.replica.from_forwarding.fail()
+                relay.replica.forwarding.fail()
             delivery.retry(now)
 
 

@@ -28,12 +28,15 @@ class Replica:
     listed_in: int = 0
     """The life of the last roster that had it."""
     unused: int = 0
+    """The last version that was offered to it, and taken back before any rank was told to write it."""
     reported: bool = False
+    """Whether a sync has listed it as failed."""
     holds: int = 0
     """The last version that it got, unless another has been written to it since."""
-    from_patches: Rest = field(default_factory=Rest)
-    from_chains: Rest = field(default_factory=Rest)
-    from_forwarding: Rest = field(default_factory=Rest)
+    patching: Rest = field(default_factory=Rest)
+    following: Rest = field(default_factory=Rest)
+    forwarding: Rest = field(default_factory=Rest)
+    """Its rests from three shortcuts: taking patches, being behind a relay, and being a relay."""
 
     @property
     def key(self) -> int:
@@ -57,6 +60,7 @@ class Delivery:
     """When it last had a good reason to keep us waiting."""
     patience_s: float
     base: int
+    """The version that patches may build on, or 0."""
     may_chain: bool
     attempt: int = 0
     offer: Offer | None = None
@@ -95,10 +99,10 @@ class Delivery:
         self.delivered, replica.holds = True, version
         replica.backoff.recover()
         if self.base:
-            replica.from_patches.succeed()
+            replica.patching.succeed()
         if self.upstream:
-            replica.from_chains.succeed()
-            self.upstream[-1][0].replica.from_forwarding.succeed()
+            replica.following.succeed()
+            self.upstream[-1][0].replica.forwarding.succeed()
 
     def retry(self, now: float) -> None:
         self.attempt, self.base, self.since, self.moved = self.attempt + 1, 0, now, 0

@@ -31,6 +31,8 @@ Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Kind = Literal["PlanError", "TransportError", "SyncTimeout", "ChannelClosed", "Superseded"]
 Tier = Literal["disk", "peers", "storage"]
 """Where a load comes from, fastest first."""
+State = Literal["opening", "granted", "whole", "misfit", "dropped"]
+"""Of a version that a replica has accepted. A misfit has landed, but its patches did not give the trainers' bytes."""
 
 
 def immediate(version: int) -> int:
@@ -111,6 +113,7 @@ class Outcome:
     failed: tuple[tuple[str, str], ...] = ()
     """Each replica's name and reason."""
     unplannable: tuple[tuple[str, int], ...] = ()
+    """The name and identity of each failed replica that can never be planned."""
     failure: Failure | None = None
 
 
@@ -122,6 +125,7 @@ class Progress:
     waiting: bool = False
     step: Step = None
     written: tuple[int, ...] = ()
+    """The replicas whose writes have ended well. Here and below, a replica is the key of its lead."""
     unwritable: tuple[tuple[int, Failure], ...] = ()
     failure: Failure | None = None
     """Why this rank can take no part."""
@@ -190,9 +194,10 @@ class Reply:
     highest: Count
     """The newest epoch and version that it has ever seen. The rest speaks of that epoch only."""
     accepted: Count = 0
-    state: Literal["opening", "granted", "whole", "misfit", "dropped"] = "dropped"
-    """Of the accepted version. A misfit has landed, but its patches did not give what the trainers hold."""
+    """The last offered version that it took."""
+    state: State = "dropped"
     targets: tuple[Descriptor, ...] = ()
+    """The grant: where each of its ranks may be written."""
     busy_for: Count = 0
     """An offered version that it cannot take yet: it is written in place, and is not waiting in `swap()`."""
     detail: str = ""
@@ -254,13 +259,15 @@ class Status:
     meeting: Count = 0
     """The one whose verdict this rank is waiting for, or 0."""
     wants: Count = 0
+    """That meeting's lowest version."""
+    is_exact: bool = False
+    """Whether it wants just that version."""
     expired: bool = False
+    """Whether its time is up."""
     failure: Failure | None = None
     """Why this rank can take no part."""
     is_misfit: bool = False
     moved: Annotated[int, Field(ge=0, lt=1 << 48)] = 0
-    is_exact: bool = False
-    """Whether the meeting wants just that version."""
     awaited: Count = 0
     """If the replica does not follow: the version that a `wait()` is for."""
     prefetched: Count = 0

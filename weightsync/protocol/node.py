@@ -27,14 +27,16 @@ class Machine(Protocol):
 
 
 @dataclass(slots=True)
-class _Contact:
+class Contact:
     heard_at: float
     timeout_s: float
     """The shorter of the two sides'."""
     lost_at: float | None = None
     beat_at: float = 0.0
     sequences: dict[str, int] = field(default_factory=dict)
+    """By kind, of the newest message heard."""
     said: dict[object, Message] = field(default_factory=dict)
+    """By topic, what it has been sent since the last beat."""
 
 
 class Node:
@@ -45,7 +47,7 @@ class Node:
         self.timeout_s = timeout_s
         self.now = now
         self.machines: list[Machine] = []
-        self.contacts: dict[int, _Contact] = {}
+        self.contacts: dict[int, Contact] = {}
         self._key, self._send = me.key, send
         self._sequence = itertools.count(1)
 
@@ -55,7 +57,7 @@ class Node:
         return _beat_s(min([self.timeout_s, *(contact.timeout_s for contact in self.contacts.values())]))
 
     def receive(self, envelope: Envelope) -> None:
-        if envelope.sender == self.me.key:  # Its own mail never leaves the node.
+        if envelope.sender == self._key:  # Its own mail never leaves the node.
             return
         contact, message = self._contact(envelope.sender), envelope.message
         if not contact.sequences or self.is_silent(envelope.sender):
@@ -72,8 +74,12 @@ class Node:
         if (contact := self.contacts.get(key)) and contact.lost_at is None:
             contact.lost_at = self.now
 
+    def timeout_s_with(self, key: int) -> float:
+        """The shorter of this node's timeout and that peer's."""
+        return contact.timeout_s if (contact := self.contacts.get(key)) else self.timeout_s
+
     def silence_s(self, key: int) -> float:
-        return 0.0 if key == self.me.key else self.now - self._contact(key).heard_at
+        return 0.0 if key == self._key else self.now - self._contact(key).heard_at
 
     def is_silent(self, key: int, timeout_s: float | None = None) -> bool:
         if key == self._key:
@@ -118,18 +124,18 @@ class Node:
                 contact.beat_at = min(contact.beat_at, self.now + MAX_WAIT_S)
             else:
                 contact.said[topic] = message
-                self._send(peer, Envelope(self.me.key, next(self._sequence), self.timeout_s, message))
+                self._send(peer, Envelope(self._key, next(self._sequence), self.timeout_s, message))
 
     def forget_strangers(self) -> None:
         """Drops the peers that no machine has spoken to, nor heard from, for a timeout."""
         horizon = self.now - self.timeout_s
-        self._contact(self.me.key).said.clear()
+        self._contact(self._key).said.clear()
         for key in [key for key, each in self.contacts.items() if max(each.heard_at, each.beat_at) < horizon]:
             del self.contacts[key]
 
-    def _contact(self, key: int) -> _Contact:
+    def _contact(self, key: int) -> Contact:
         if key not in self.contacts:
-            self.contacts[key] = _Contact(self.now, self.timeout_s)
+            self.contacts[key] = Contact(self.now, self.timeout_s)
         return self.contacts[key]
 
     def _deliver(self, sender: int, message: Message) -> None:

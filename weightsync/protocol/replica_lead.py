@@ -25,10 +25,12 @@ class ReplicaLead:
         self._superseded: Peer | None = None
 
         self._offer: Offer | None = None
+        """What the spare buffers are for. It is opened on all ranks, then granted, then whole."""
         self._number = 0
         self._granted = self._whole = False
         self._held_since: float | None = None
         self._torn = self._was_torn = False
+        """Whether weights that are written in place may hold part of a version: now, and before this offer."""
 
         self._taken = 0
         """The highest version that it has accepted from any trainers."""
@@ -39,6 +41,7 @@ class ReplicaLead:
         """These five speak of the newest trainers' offers, and no load changes them."""
 
         self._decided = 0
+        """The last meeting that has its verdict."""
         self._swap = Swap()
 
     @property
@@ -280,8 +283,7 @@ class ReplicaLead:
 
     def _patience_s(self) -> float:
         """The shorter of this replica's timeout and the trainers'."""
-        contact = self._request and self._node.contacts.get(self._request.reply_to.key)
-        return contact.timeout_s if contact else self._node.timeout_s
+        return self._node.timeout_s_with(self._request.reply_to.key) if self._request else self._node.timeout_s
 
     def _failure_of_ranks(self, statuses: Sequence[Status]) -> Failure | None:
         patience_s = self._patience_s()
@@ -304,7 +306,8 @@ class ReplicaLead:
             return Failure(
                 "SyncTimeout",
                 f"no trainer has appeared on channel {self._channel!r}; "
-                "check that one is running, with the same channel name and the same store or Ray namespace",
+                "check that one is running, with the same channel name and the same store or Ray namespace, "
+                "or raise timeout if it is slow to start",
             )
         if self._request.failure:
             return self._request.failure

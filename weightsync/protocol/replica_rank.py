@@ -14,6 +14,8 @@ FENCE_RETRY_S = 1.0
 # How often the lead may hear that streams are moving.
 NEWS_S = 0.1
 
+_TORN = "a transfer into the weights broke off; call swap(min_version=...) until a whole version has landed"
+
 
 class Spare(Protocol):
     """The memory that versions land in. Callbacks come later, as inputs of their own."""
@@ -88,8 +90,10 @@ class ReplicaRank:
         self._meetings_left = 0
         self._meeting: Wait | None = None
         self._is_leaving = False
+        """Whether the caller has been told to keep its version, and has yet to leave the meeting."""
         self._waits: list[Wait] = []
         self._claimed = 0
+        """The number of the last offer that a caller has looked for, which is then held for the next `swap()`."""
         self._swapped_at = node.now
         self._swap_interval_s = 0.0
 
@@ -301,6 +305,3 @@ class ReplicaRank:
         else:
             cause = f"the trainers have sent nothing newer than version {max(order.ready, order.swap.version)}"
         return Failure("SyncTimeout", f"{missed} within {self._node.now - wait.since:.1f} s: {cause}{more}")
-
-
-_TORN = "a transfer into the weights broke off; call swap(min_version=...) until a whole version has landed"

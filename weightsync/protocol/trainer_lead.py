@@ -20,6 +20,7 @@ from weightsync.protocol.messages import (
     Reply,
     Request,
     Round,
+    State,
     clip,
 )
 from weightsync.protocol.node import Letter, Node
@@ -30,8 +31,11 @@ STORE_PATIENCE_S = 5.0
 # A silent replica is named in `failed` for this many timeouts, and then forgotten until it registers again.
 TIMEOUTS_TO_EVICT = 10
 
+SUPERSEDED = Failure("Superseded", "a newer trainer group has taken this channel over, so this one must stop")
+_BUSY = Failure("SyncTimeout", "busy: it is written in place, and was not waiting in swap(min_version=...)")
 
-class Scout(Protocol):
+
+class Coordinator(Protocol):
     """The store and the planner. Callbacks come later, as inputs of their own."""
 
     def reserve(self, above: int, done: Callable[[Roster | None], None]) -> None:
@@ -53,19 +57,33 @@ class _Round:
 
 class TrainerLead:
     def __init__(
-        self, node: Node, ranks: Sequence[Peer], scout: Scout, *, epoch: int, min_replicas: int, verify: bool = False
+        self,
+        node: Node,
+        ranks: Sequence[Peer],
+        coordinator: Coordinator,
+        *,
+        epoch: int,
+        min_replicas: int,
+        verify: bool = False,
     ) -> None:
         self.highest = 0
         """The newest version that this group, the store or any replica has seen."""
         self.failure: Failure | None = None
         """Set once the group is closed or superseded."""
-        self._node, self._ranks, self._scout, self._epoch, self._min_replicas = node, ranks, scout, epoch, min_replicas
+        self._node, self._ranks, self._coordinator, self._epoch, self._min_replicas = (
+            node,
+            ranks,
+            coordinator,
+            epoch,
+            min_replicas,
+        )
         self._witnesses = len(ranks) if verify else 0
         self._progress = {peer.key: Progress() for peer in ranks}
         self._replicas: dict[int, Replica] = {}
         self._round: _Round | None = None
         self._outcome = Outcome()
         self._delivered = 0
+        """The last version that any replica got."""
         self._reserving_since: float | None = None
         self._store_hangs = False
 
@@ -73,6 +91,12 @@ class TrainerLead:
     def outcome(self) -> Outcome:
         """Of the last round that ended."""
         return self._outcome
+
+    @property
+    def absent_ranks(self) -> list[int]:
+        """Those that have yet to enter a round in which others wait."""
+        furthest = max((each.round for each in self._progress.values() if each.waiting), default=0)
+        return [rank for rank, each in enumerate(self._progress.values()) if each.round < furthest]
 
     # ---- The roster ----
 
@@ -115,7 +139,7 @@ class TrainerLead:
 
     def _prove(self, replica: Replica) -> None:
         replica.plan = None
-        self._scout.prove(replica.key, lambda plan: setattr(replica, "plan", plan))
+        self._coordinator.prove(replica.key, lambda plan: setattr(replica, "plan", plan))
 
     # ---- The machine ----
 
@@ -176,7 +200,7 @@ class TrainerLead:
         if not self._round:
             self._round = _Round(number, self._progress[self._ranks[0].key].step, self._node.now)
         this = self._round
-        if not this.version and not self._number(this):
+        if not this.version and not self._take_version(this):
             return
         if not this.deliveries and not self._gather(this):
             return
@@ -200,8 +224,8 @@ class TrainerLead:
         if not any(each.is_open for each in pending):
             self._finish(number, None)
 
-    def _number(self, this: _Round) -> bool:
-        """Takes the next version without the store, once that has had its chance to give one."""
+    def _take_version(self, this: _Round) -> bool:
+        """Asks the store for the next version, and does without once that has had its chance. False while it waits."""
         if self._reserving_since is None and not this.has_asked_store:
             self._reserve(this)
         if self._reserving_since is not None and not self._store_hangs:
@@ -225,7 +249,7 @@ class TrainerLead:
                 self.update(roster)
 
         self._reserving_since, this.has_asked_store = self._node.now, True
-        self._scout.reserve(self.highest, done)
+        self._coordinator.reserve(self.highest, done)
 
     def _gather(self, this: _Round) -> bool:
         """Starts the deliveries once enough replicas have joined, or the time for that is up."""
@@ -239,8 +263,8 @@ class TrainerLead:
             backoff = replica.backoff
             patience_s = backoff.patience_s if can_spare_stalled else timeout_s
             keeps_base = isinstance(replica.plan, Proof) and replica.plan.keeps_base
-            base = replica.holds if replica.from_patches.is_over() and keeps_base else 0
-            are_over = replica.from_chains.is_over(), replica.from_forwarding.is_over()
+            base = replica.holds if replica.patching.is_over() and keeps_base else 0
+            are_over = replica.following.is_over(), replica.forwarding.is_over()
             # A replica whose transfers stall must not hold others up.
             may_chain = all(are_over) and not backoff.cause
             delivery = Delivery(replica, now, patience_s, base, may_chain)
@@ -294,7 +318,7 @@ class TrainerLead:
     def _can_take(self, replica: Replica) -> bool:
         return replica.key in self._replicas and self._answers(replica)
 
-    def _follow_direct(self, delivery: Delivery, version: int, state: str | None) -> None:
+    def _follow_direct(self, delivery: Delivery, version: int, state: State | None) -> None:
         """Planning is ours, each rank watches its own writes, and a busy or patching replica is alive."""
         replica, now = delivery.replica, self._node.now
         writing = delivery.granted_at is not None and not all(
@@ -307,7 +331,7 @@ class TrainerLead:
         if failure and failure.kind == "SyncTimeout" and self._answers(replica):  # A silent one costs nothing more.
             replica.backoff.stall(now, failure.text)
 
-    def _failure_of(self, delivery: Delivery, version: int, state: str | None) -> Failure | None:
+    def _failure_of(self, delivery: Delivery, version: int, state: State | None) -> Failure | None:
         replica, reply = delivery.replica, delivery.replica.reply
         if replica.key not in self._replicas:
             return Failure("TransportError", "it has left, or another replica has taken its name")
@@ -354,14 +378,11 @@ class TrainerLead:
         if delivered + len(failed) < self._min_replicas:
             kinds.add("SyncTimeout")
             lines.append(
-                f"no other replica joined within {self._node.timeout_s:g} s; check that they are running, "
-                "with the same channel name and the same store or Ray namespace"
+                f"no {'other ' if delivered or failed else ''}replica joined within {self._node.timeout_s:g} s; "
+                "check that they are running, with the same channel name and the same store or Ray namespace, "
+                "or raise timeout if they are slow to start"
             )
         kind: Kind = (
             "PlanError" if "PlanError" in kinds else "SyncTimeout" if "SyncTimeout" in kinds else "TransportError"
         )
         return Failure(kind, "\n".join(lines))
-
-
-SUPERSEDED = Failure("Superseded", "a newer trainer group has taken this channel over, so this one must stop")
-_BUSY = Failure("SyncTimeout", "busy: it is written in place, and was not waiting in swap(min_version=...)")

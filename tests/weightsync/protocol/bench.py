@@ -11,7 +11,7 @@ TIMEOUT_S = 8.0
 
 
 def peer(key):
-    return Descriptor(host="host", scope="", doors=(), key=key, nbytes=0)
+    return Descriptor(host="host", scope="", _doors=(), key=key, nbytes=0)
 
 
 def spare():

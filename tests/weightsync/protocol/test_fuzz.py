@@ -22,7 +22,7 @@ from weightsync.protocol.trainer_lead import TrainerLead
 
 STRANGER = 1 << 40
 DOORS = (("tcp", "10.0.0.1", "02001f90", True),)
-DESCRIPTOR = Descriptor(host="10.0.0.1", scope="a/b/0", doors=DOORS, key=7, nbytes=64)
+DESCRIPTOR = Descriptor(host="10.0.0.1", scope="a/b/0", _doors=DOORS, key=7, nbytes=64)
 ODD_VALUES = [None, True, -1, 0, 1 << 63, 1 << 64, 10**400, 0.5, 1e308, float("nan"), float("inf"), "", "1", "\0"]
 ODD_VALUES += ["\ud800", "x" * 300, "order", [], [[]], [0] * 9, {}, {"kind": "status"}, {"": ""}]
 ODD_BYTES = [b'"', b"\\", b"\\u", b"{", b"}", b"[" * 500, b"]", b",", b":", b"\xff", b"\0", b"-", b"e999", b"9" * 5000]
@@ -109,14 +109,14 @@ def test_a_descriptor_is_refused_or_within_its_bounds():
     generator, results = random.Random(0), Counter()
     for _ in range(8000):
         try:
-            read = Descriptor.model_validate_json(mangle(generator, DESCRIPTOR.model_dump_json().encode()))
+            read = Descriptor.from_json(mangle(generator, DESCRIPTOR.to_json().encode()))
         except ValidationError:
             results["refused"] += 1
         else:
             results["read"] += 1
             assert 0 <= read.key < 1 << 64 and 0 <= read.nbytes < 1 << 62
-            assert all(len(bytes.fromhex(door.address)) <= 64 for door in read.doors)
-            assert Descriptor.model_validate_json(read.model_dump_json()) == read
+            assert all(len(bytes.fromhex(door.address)) <= 64 for door in read._doors)
+            assert Descriptor.from_json(read.to_json()) == read
     assert min(results["refused"], results["read"]) > 200
 
 
@@ -171,10 +171,10 @@ def test_no_message_makes_a_machine_raise_whoever_it_claims_to_be_from(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_no_reply_about_the_open_version_makes_the_lead_raise_or_offer_what_cannot_be_sent(seed):
     """Random numbers seldom name the open version, so these replies do, and reach the rules of chains and attempts."""
-    generator, bench, scout = random.Random(seed), Bench(1), Mock()
-    lead = bench.add(TrainerLead(bench.node, [peer(2)], scout, epoch=1, min_replicas=0))
-    scout.reserve.side_effect = lambda above, done: done(None)
-    scout.prove.side_effect = lambda key, done: done(Proof((1,), Site("layout", str(key), 1, 1)))
+    generator, bench, coordinator = random.Random(seed), Bench(1), Mock()
+    lead = bench.add(TrainerLead(bench.node, [peer(2)], coordinator, epoch=1, min_replicas=0))
+    coordinator.reserve.side_effect = lambda above, done: done(None)
+    coordinator.prove.side_effect = lambda key, done: done(Proof((1,), Site("layout", str(key), 1, 1)))
     keys, attempts = range(10, 16), Counter()
     lead.update(Roster(replicas={str(key): Entry(epoch=1, lead=peer(key)) for key in keys}))
     for _ in range(400):

@@ -15,8 +15,8 @@ TRAINERS = Entry(epoch=5, lead=peer(1))
 
 
 def trainer_lead():
-    bench, scout = Bench(1), Mock()
-    return bench, scout, bench.add(TrainerLead(bench.node, [peer(RANK)], scout, epoch=5, min_replicas=0))
+    bench, coordinator = Bench(1), Mock()
+    return bench, coordinator, bench.add(TrainerLead(bench.node, [peer(RANK)], coordinator, epoch=5, min_replicas=0))
 
 
 def replica_lead():
@@ -25,14 +25,14 @@ def replica_lead():
 
 
 def test_a_round_that_follows_an_interrupted_one_reserves_its_own_version():
-    bench, scout, lead = trainer_lead()
+    bench, coordinator, lead = trainer_lead()
     bench.hear(RANK, Progress(1, waiting=True))
     bench.hear(RANK, Progress(1, waiting=False))
     bench.hear(RANK, Progress(2, waiting=True))
     roster = Roster().listing(None, TRAINERS)
     for calls in 1, 2:
-        assert (scout.reserve.call_count, lead.outcome.round) == (calls, 1)
-        above, done = scout.reserve.call_args.args
+        assert (coordinator.reserve.call_count, lead.outcome.round) == (calls, 1)
+        above, done = coordinator.reserve.call_args.args
         done(roster := roster.reserving(5, above))
         bench.node.step()
     assert (lead.outcome.round, lead.outcome.version) == (2, roster.version)
@@ -45,10 +45,18 @@ def test_the_rounds_that_a_rank_has_passed_are_given_up_all_at_once():
     assert "left the sync" in lead.outcome.failure.text
 
 
+def test_the_ranks_that_have_not_entered_a_round_are_known():
+    bench = Bench(1)
+    lead = bench.add(TrainerLead(bench.node, [peer(2), peer(3), peer(4)], Mock(), epoch=5, min_replicas=0))
+    assert lead.absent_ranks == []
+    bench.hear(3, Progress(1, waiting=True))
+    assert lead.absent_ranks == [0, 2]
+
+
 def test_replicas_are_kept_when_the_trainers_are_first_on_both_the_old_roster_and_the_new():
-    bench, scout, lead = trainer_lead()
+    bench, coordinator, lead = trainer_lead()
     lead.update(Roster().listing(None, TRAINERS).listing("a", Entry(epoch=6, lead=peer(REPLICA))))
-    scout.prove.call_args.args[-1](Proof((1,)))
+    coordinator.prove.call_args.args[-1](Proof((1,)))
     lead.update(Roster().listing(None, TRAINERS))
     assert bench.last_said(Round).replicas == (REPLICA,)
 
@@ -86,11 +94,11 @@ def test_a_peers_tiny_timeout_does_not_make_a_node_spin():
 
 @pytest.mark.parametrize(("is_proven", "targets"), [(False, 2), (True, 1), (True, 3)])
 def test_a_grant_that_does_not_answer_the_offer_starts_no_write(is_proven, targets):
-    bench, scout, lead = trainer_lead()
+    bench, coordinator, lead = trainer_lead()
     bench.hear(RANK, Progress(1, waiting=True))
-    scout.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
+    coordinator.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
     if is_proven:
-        scout.prove.call_args.args[-1](Proof((1, 1)))
+        coordinator.prove.call_args.args[-1](Proof((1, 1)))
     bench.node.step()
     bench.hear(REPLICA, Reply(5, 1, 1, "granted", (peer(99),) * targets))
     assert not any(isinstance(envelope.message, Write) for _, envelope in bench.sent)
@@ -98,10 +106,10 @@ def test_a_grant_that_does_not_answer_the_offer_starts_no_write(is_proven, targe
 
 
 def test_a_replica_may_apply_its_patches_for_longer_than_the_timeout_but_not_stand_still():
-    bench, scout, lead = trainer_lead()
+    bench, coordinator, lead = trainer_lead()
     bench.hear(RANK, Progress(1, waiting=True))
-    scout.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
-    scout.prove.call_args.args[-1](Proof((1,)))
+    coordinator.reserve.call_args.args[-1](Roster(version=1, replicas={"a": Entry(epoch=6, lead=peer(REPLICA))}))
+    coordinator.prove.call_args.args[-1](Proof((1,)))
     bench.node.step()
     seconds = int(TIMEOUT_S)
     for moved in [*range(3 * seconds), *[3 * seconds] * seconds]:

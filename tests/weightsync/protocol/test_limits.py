@@ -12,7 +12,7 @@ from tests.weightsync.protocol.bench import Bench, peer
 from weightsync._native.engine import MAX_ADDRESS_BYTES
 from weightsync.deltas import notes
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
-from weightsync.engine.descriptor import MAX_DESCRIPTOR_BYTES
+from weightsync.engine.descriptor import MAX_DESCRIPTOR_BYTES, Door
 from weightsync.errors import WeightSyncError
 from weightsync.protocol import messages
 from weightsync.protocol.messages import MAX_NAME_BYTES, MAX_REPLICA_RANKS, MAX_REPLICAS, Envelope, Failure, clip
@@ -26,12 +26,12 @@ ATTEMPT = messages.MAX_ATTEMPT
 KEYS = range(KEY - MAX_REPLICAS, KEY)
 # Four EFA rails with the longest addresses, shm and tcp, and a host name that takes up the rest of the limit.
 DOORS = (
-    *[("efa", "", "ff" * MAX_ADDRESS_BYTES, False)] * 4,
-    ("shm", "", "ff" * 8, False),
-    ("tcp", "", "ff" * 28, False),
+    *[Door("efa", "", "ff" * MAX_ADDRESS_BYTES, False)] * 4,
+    Door("shm", "", "ff" * 8, False),
+    Door("tcp", "", "ff" * 28, False),
 )
-DESCRIPTOR = Descriptor(host="", scope=f"{'f' * 12}/{'f' * 16}/{1 << 32}", doors=DOORS, key=KEY, nbytes=(1 << 62) - 1)
-DESCRIPTOR = DESCRIPTOR.model_copy(update={"host": "h" * (MAX_DESCRIPTOR_BYTES - len(DESCRIPTOR.model_dump_json()))})
+DESCRIPTOR = Descriptor(host="", scope=f"{'f' * 12}/{'f' * 16}/{1 << 32}", _doors=DOORS, key=KEY, nbytes=(1 << 62) - 1)
+DESCRIPTOR = replace(DESCRIPTOR, host="h" * (MAX_DESCRIPTOR_BYTES - len(DESCRIPTOR.to_json())))
 OFFER = messages.Offer(COUNT, STEP, (messages.MAX_TRAINER_RANKS,) * MAX_REPLICA_RANKS, messages.MAX_TRAINER_RANKS)
 OFFER = replace(OFFER, attempt=ATTEMPT, number=COUNT, epoch=COUNT, tier="storage")
 
@@ -64,21 +64,21 @@ def test_messages_with_the_longest_failures_fit(character):
     assert_fits(messages.Request(COUNT, DESCRIPTOR, OFFER, COUNT, failure, COUNT))
     assert_fits(messages.Reply(COUNT, COUNT, COUNT, "dropped", (), COUNT, failure.text, failure))
     assert_fits(messages.Order(OFFER, COUNT, COUNT, swap, False, failure, OFFER, failure.text))
-    status = messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT, False, failure)
-    assert_fits(replace(status, moved=(1 << 48) - 1, awaited=COUNT, prefetched=COUNT))
+    status = messages.Status(COUNT, DESCRIPTOR, COUNT, (COUNT, failure.text), SECONDS, COUNT, COUNT)
+    assert_fits(replace(status, failure=failure, moved=(1 << 48) - 1, awaited=COUNT, prefetched=COUNT))
 
 
 @texts
 def test_the_outcome_fits_when_every_replica_is_unplannable(character):
-    bench, scout = Bench(1), Mock()
-    lead = bench.add(TrainerLead(bench.node, [peer(2)], scout, epoch=1, min_replicas=1))
+    bench, coordinator = Bench(1), Mock()
+    lead = bench.add(TrainerLead(bench.node, [peer(2)], coordinator, epoch=1, min_replicas=1))
     # Names are printable, so at worst each of their bytes is escaped to two.
     names = (f"{index:0{MAX_NAME_BYTES}b}".translate({48: '"', 49: "\\"}) for index in range(MAX_REPLICAS))
     replicas = {name: Entry(epoch=1, lead=peer(key)) for name, key in zip(names, KEYS, strict=True)}
     bench.hear(2, messages.Progress(1, waiting=True))
-    scout.reserve.call_args.args[-1](Roster(version=COUNT, replicas=replicas))
+    coordinator.reserve.call_args.args[-1](Roster(version=COUNT, replicas=replicas))
     fault = Failure("PlanError", character * 200_000)
-    for call in scout.prove.call_args_list:
+    for call in coordinator.prove.call_args_list:
         call.args[-1](fault)
     bench.node.step()
 
