@@ -1,6 +1,7 @@
 """The proof that each wanted element has exactly one writer, and the faults that stand in its way."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import numpy as np
 
@@ -60,10 +61,13 @@ class _Faults:
         self._check_formats(wanted, pieces.shards[held], holders)
 
     def messages(self) -> list[str]:
+        """The kinds take turns, so that the first few lines show them all."""
         names = self._sources.names
         spare = [names[tensor] for tensor in np.flatnonzero(~self._wanted)]
-        missing = explain_missing(list(self._missing), spare or names)
-        return missing + [f"{name}: {problem}" for (name, _), problem in self._found.items()]
+        by_kind = {"missing": explain_missing(list(self._missing), spare or names)}
+        for (name, kind), problem in self._found.items():
+            by_kind.setdefault(kind, []).append(f"{name}: {problem}")
+        return [line for turn in zip_longest(*by_kind.values()) for line in turn if line]
 
     def _new(self, kind: str, names: Sequence[str], rows: Ints) -> Iterator[tuple[tuple[str, str], int]]:
         """For the first of `rows` with each name that has no such fault yet: its key, and its place in `rows`."""

@@ -20,6 +20,11 @@ def test_every_fault_is_listed_once_however_many_ranks_have_it():
     assert sorted(fault.split(":")[0] for fault in found) == ["cast", "hole", "missing", "shape"]
 
 
+def test_the_first_faults_show_every_kind():
+    rollout = [*whole(*"abc"), *whole(*"def", shape=(5, 4)), *whole("g", dtype=torch.int32)]
+    assert "".join(fault[0] for fault in faults([whole(*"defg")], [rollout])) == "adgbecf"
+
+
 def test_traffic_refuses_what_the_proof_refuses():
     with pytest.raises(PlanError, match="b: no trainer has this name"):
         traffic(Sources(manifests([whole("a")])), manifests([whole("a"), whole("b")]))
@@ -148,6 +153,14 @@ def test_one_memory_cannot_hold_two_boxes_of_a_tensor():
     half = meta(2, 4)
     [fault] = faults([whole("w")], [[Shard("w", half, (4, 4)), Shard("w", half, (4, 4), (2, 0))]])
     assert "holds [2:4, 0:4] in the same memory as w[0:2, 0:4]" in fault
+
+
+def test_one_memory_under_different_boxes_does_not_tie_two_tensors():
+    half = meta(2, 4)
+    shared = [Shard("embed", half, (4, 4)), Shard("head", half, (4, 4), (2, 0))]
+    rest = [Shard("embed", meta(2, 4), (4, 4), (2, 0)), Shard("head", meta(2, 4), (4, 4))]
+    [fault] = faults([shared, rest], [tied(meta(4, 4))])
+    assert "their values may differ" in fault
 
 
 def test_a_tied_destination_takes_the_name_that_is_whole():
