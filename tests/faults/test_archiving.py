@@ -102,7 +102,7 @@ def test_syncs_go_on_while_the_s3_server_is_dead_and_the_newest_follows_it_back(
         receiver, sender = channel.receiver(trained(0, LARGE)), channel.sender(source, archive=s3.url)
         sender.sync()
         eventually(lambda: versions(s3.url))
-        eventually(lambda: not sender._archiver._part.is_busy)
+        eventually(lambda: not sender._archiver._role.is_busy)
         caplog.clear()
         monkeypatch.setattr(Uploader, "_pace", halfway(lambda: s3.kill() or is_dead.set()))
         for seed in (2, 3, 4):

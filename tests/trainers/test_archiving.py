@@ -235,7 +235,7 @@ def test_a_store_that_fails_is_logged_once_and_tried_again(channel, tmp_path, ca
     trainers = channel.trainers(ranks, archive=folder)
     trainers.sync()
     await_version(folder, 1)
-    eventually(lambda: not trainers[0]._archiver._part.is_busy)
+    eventually(lambda: not trainers[0]._archiver._role.is_busy)
     folder.rename(tmp_path / "away")
     folder.write_text("no folder")
     assign(ranks, nudged(2))
