@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Lease:
-    """One sync's right to read the weights. Work that is submitted to it cannot outlast the sync."""
+    """One sync's right to read the weights. What is submitted runs on the reader's thread, never after `end`."""
 
     def __init__(self, worker: Worker, placement: Placement) -> None:
         self.placement = placement

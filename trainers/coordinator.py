@@ -20,6 +20,7 @@ from weightsync.manifest import Manifest
 from weightsync.plan import Plan, Planner
 from weightsync.protocol.delivery import Proof
 from weightsync.protocol.messages import Failure
+from weightsync.protocol.node import name_ranks
 from weightsync.protocol.relays import Site
 from weightsync.protocol.roster import Roster
 from weightsync.protocol.trainer_lead import SUPERSEDED, TrainerLead
@@ -88,7 +89,7 @@ class Prover:
 
 
 class Coordinator:
-    """Owns the trainers' lead, which does no I/O, and is its way to the store and the planner."""
+    """The protocol's `Coordinator`. It owns the lead, which does no I/O, and is its way to the store and the plans."""
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class Coordinator:
     ) -> None:
         self._station, self._listing, self._monitor = station, listing, monitor
         self._prover, self._briefs = prover, briefs
-        self._wait_for_replicas = LongWait()
+        self._wait_for_replicas, self._wait_for_ranks = LongWait(), LongWait()
         self.lead = TrainerLead(
             station.node,
             listing.group.mailboxes,
@@ -157,14 +158,12 @@ class Coordinator:
         self._warn_of_long_waits()
 
     def _warn_of_long_waits(self) -> None:
-        directory = self._station.directory
+        directory, waits = self._station.directory, "sync() on channel %r is still waiting for "
         with self._station.lock:
-            needs_replicas = self.lead.needs_replicas
+            needs_replicas, absent = self.lead.needs_replicas, self.lead.absent_ranks
         if needs_replicas:
             directory.find_other_channels()
         if self._wait_for_replicas.is_due(needs_replicas):
-            logger.warning(
-                "sync() on channel %r is still waiting for replicas to join%s",
-                directory.channel,
-                directory.other_channels,
-            )
+            logger.warning(waits + "replicas to join%s", directory.channel, directory.other_channels)
+        if self._wait_for_ranks.is_due(bool(absent)):
+            logger.warning(waits + "trainer %s; every rank must call it", directory.channel, name_ranks(absent))

@@ -149,9 +149,11 @@ class Sender:
 
         with station:
             self._rank = TrainerRank(station.node, listing.entry.lead, verifier or self._writer)
-            coordinator = briefs and Coordinator(
-                station, listing, self._prover, briefs, self._monitor, min_replicas=min_replicas, verify=verify
-            )
+            coordinator = None
+            if briefs:
+                coordinator = Coordinator(
+                    station, listing, self._prover, briefs, self._monitor, min_replicas=min_replicas, verify=verify
+                )
             self._lead = coordinator.lead if coordinator else None
             station.node.machines = [self._rank, self._lead] if self._lead else [self._rank]
         workers = [

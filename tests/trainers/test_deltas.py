@@ -22,6 +22,7 @@ from tests.channels import (
 )
 from tests.channels import channel as channel
 from tests.drift import SHAPES, assert_holds, load, nbytes, nudge, start
+from tests.trainers.test_quantising import quantised
 from weightsync.deltas import Baseline
 from weightsync.engine import Batch, Link
 from weightsync.plan.order import write_order
@@ -36,6 +37,11 @@ def patient_for_the_roster(monkeypatch):
 
 def rollout(dtype=torch.bfloat16):
     return blank(SHAPES, dtype)
+
+
+def as_fp8(proj):
+    values, scales = quantised(proj)
+    return {"proj": values.contiguous(), "proj_scale_inv": scales.contiguous()}
 
 
 def baselines(collect=True):
@@ -96,11 +102,9 @@ def test_a_replica_that_keeps_no_base_costs_no_baseline(channel, monkeypatch, ca
 
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_baselines_are_freed_in_a_trainer_that_turns_the_garbage_collector_off(channel, is_fp8):
-    from tests.trainers.test_quantising import quantised
-
     whole, other, before = start(), rollout(torch.float16), set(baselines())
     if is_fp8:
-        other["proj"], other["proj_scale_inv"] = (each.contiguous() for each in quantised(other["proj"]))
+        other |= as_fp8(other["proj"])
     sender = channel.sender(whole, delta=True)
     staying, leaving = channel.receiver(rollout()), channel.receiver(other)
     gc.disable()
@@ -302,11 +306,9 @@ def test_a_replica_that_restarts_after_the_weights_were_let_go_is_sent_the_basel
 
 @pytest.mark.parametrize(("ranks", "needs_snapshot"), [(2, False), (3, True)])
 def test_fp8_needs_a_snapshot_only_where_blocks_are_cut(channel, ranks, needs_snapshot):
-    from tests.trainers.test_quantising import quantised
-
     whole = {"proj": start()["proj"]}
-    source, names = split(whole, ranks), ("proj", "proj_scale_inv")
-    served = dict(zip(names, (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True))
+    source = split(whole, ranks)
+    served = as_fp8(whole["proj"] * 0)
     trainers, receiver = channel.trainers(source, delta=True), channel.receiver(served)
     deliver(trainers, receiver)
     for version in (2, 3):
@@ -315,15 +317,13 @@ def test_fp8_needs_a_snapshot_only_where_blocks_are_cut(channel, ranks, needs_sn
         futures = [each.sync_async() for each in trainers]
         train(source, version)
         assert {each.result().version for each in futures} == {receiver.swap()} == {version}
-        assert_holds(served, dict(zip(names, quantised(whole["proj"]), strict=True)))
+        assert_holds(served, as_fp8(whole["proj"]))
         assert {bool(each._source._snapshot._memories) for each in trainers} == {needs_snapshot}
 
 
 def test_an_interrupted_sync_async_reads_no_weights_once_it_has_raised(channel, monkeypatch):
-    from tests.trainers.test_quantising import quantised
-
-    whole, names = {"proj": start()["proj"]}, ("proj", "proj_scale_inv")
-    served = dict(zip(names, (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True))
+    whole = {"proj": start()["proj"]}
+    served = as_fp8(whole["proj"] * 0)
     sender, receiver = channel.sender(whole, delta=True), channel.receiver(served)
     deliver(sender, receiver)
     has_raised, was_reading = threading.Event(), Future()
@@ -339,7 +339,7 @@ def test_an_interrupted_sync_async_reads_no_weights_once_it_has_raised(channel, 
     assert not was_reading.result(PATIENCE_S)
     nudge(whole, 2)
     receiver.swap(sender.sync_async().result().version)
-    assert_holds(served, dict(zip(names, quantised(whole["proj"]), strict=True)))
+    assert_holds(served, as_fp8(whole["proj"]))
 
 
 def test_a_layout_that_joins_after_the_weights_were_let_go_waits_for_the_next_version(channel, monkeypatch):
@@ -355,19 +355,15 @@ def test_a_layout_that_joins_after_the_weights_were_let_go_waits_for_the_next_ve
 
 
 def test_fp8_is_patched_with_its_scales(channel):
-    from tests.trainers.test_quantising import quantised
-
     whole = {"proj": start()["proj"]}
     source = split(whole, 3)
-    served = dict(
-        zip(("proj", "proj_scale_inv"), (each.contiguous() for each in quantised(whole["proj"] * 0)), strict=True)
-    )
+    served = as_fp8(whole["proj"] * 0)
     trainers, receiver = channel.trainers(source, delta=True), channel.receiver(served)
     for version in (1, 2, 3):
         nudge(whole, version)
         load(source, whole)
         assert sum(each.nbytes for each in deliver(trainers, receiver)) < nbytes(served) / 10 or version == 1
-        assert_holds(served, dict(zip(served, quantised(whole["proj"]), strict=True)))
+        assert_holds(served, as_fp8(whole["proj"]))
 
 
 @pytest.mark.parametrize("delta", [False, True])

@@ -24,7 +24,7 @@ from tests.channels import (
     trained,
 )
 from tests.channels import channel as channel
-from weightsync.channel import long_wait
+from weightsync.channel import long_wait, station
 
 ELEMENTS = sum(tensor.numel() for tensor in blank().values())
 
@@ -147,6 +147,15 @@ def test_a_long_wait_for_replicas_is_logged_once(channel, monkeypatch, caplog):
     eventually(lambda: warning in caplog.text)
     channel.receiver(blank())
     assert sync.result(PATIENCE_S).delivered and caplog.text.count(warning) == 1
+
+
+def test_a_long_wait_for_another_rank_names_it(channel, monkeypatch, caplog):
+    monkeypatch.setattr(long_wait, "LONG_WAIT_S", 0)
+    monkeypatch.setattr(station, "UPKEEP_S", 0)
+    (first, second), _ = channel.trainers(split(trained(1), 2)), channel.receiver(blank())
+    sync = in_background(first.sync)
+    eventually(lambda: "is still waiting for trainer rank 1; every rank must call it" in caplog.text)
+    assert second.sync().version == sync.result(PATIENCE_S).version
 
 
 # ---- sync_async ----

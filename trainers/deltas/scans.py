@@ -44,7 +44,7 @@ class _Pass:
 class Scan:
     """What like replicas share of some pieces: the baseline, if there is one, and this round's patches.
 
-    Its methods run on the lease's thread.
+    Its methods run on the reader's thread.
     """
 
     def __init__(self, count: int, baseline: Baseline | None) -> None:
@@ -121,7 +121,7 @@ class Digests:
         self._found: dict[int, list[bytes]] = {}
 
     def of(self, indices: Sequence[int], lease: Lease) -> list[bytes]:
-        """On the lease's thread. A piece is read once in a round, however many chains it goes to."""
+        """On the reader's thread. A piece is read once in a round, however many chains it goes to."""
         assert self.voucher
         if not self._found:
             lease.at_end(self._found.clear)

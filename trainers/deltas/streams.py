@@ -34,7 +34,7 @@ class StreamRoute:
 
 
 class Stream:
-    """One version along a `StreamRoute`. It works on the lease's thread.
+    """One version along a `StreamRoute`. It works on the reader's thread.
 
     With `ask`, it asks after each half of the window, and holds its notes back while two answers are owed.
     """
