@@ -27,10 +27,10 @@ def extension(name: str, *patterns: str) -> Extension:
 
 
 EXTENSIONS = [
-    extension("deltas", "deltas/*.c", "kernels*.c"),
-    extension("device", "device.c"),
-    extension("engine", "*.c"),
-    extension("kernels", "kernels*.c", "pieces/*.c"),
+    extension("deltas", "deltas/*.c", "kernels/*.c"),
+    extension("device", "device/*.c"),
+    extension("engine", "engine/*.c", "transports/**/*.c", "kernels/*.c"),
+    extension("kernels", "kernels/*.c", "pieces/*.c"),
     extension("mapping"),
     extension("moe", "moe/*.c"),
 ]

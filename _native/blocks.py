@@ -7,7 +7,7 @@ from weightsync._native.copies import DTYPES
 
 SOURCE_DTYPES = tuple(DTYPES.index(name) for name in ("float16", "bfloat16", "float32"))
 
-# One 2-D box of one tensor. Mirrors `ws_block_box` (src/kernels.h).
+# One 2-D box of one tensor. Mirrors `ws_block_box` (src/kernels/kernels.h).
 BOX = np.dtype(
     [
         ("src", np.int64),  # The address of its first element.

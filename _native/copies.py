@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 MAX_DIMS = 8
 
-# A dtype's code is its position here and in `ws_dtype` (src/kernels.h). Codes travel in manifests: only append.
+# A dtype's code is its position here and in `ws_dtype` (src/kernels/kernels.h). Codes travel in manifests: only append.
 _ITEMSIZES = {
     "uint8": 1,
     "int8": 1,
@@ -47,7 +47,7 @@ def _castable() -> NDArray[np.bool_]:
 CASTABLE = _castable()
 
 # One strided box, cast from `src_dtype` to `dst_dtype`. Only the first `ndim` (1 or more) entries of `shape` and the
-# strides count, outermost first. Addresses and strides are in bytes. Mirrors `ws_copy` (src/kernels.h).
+# strides count, outermost first. Addresses and strides are in bytes. Mirrors `ws_copy` (src/kernels/kernels.h).
 COPY = np.dtype(
     [
         ("src", np.int64),

@@ -1,4 +1,4 @@
-"""The owner of a `ws_cuda` (src/device.h). `device.pyi` documents it."""
+"""The owner of a `ws_cuda` (src/device/device.h). `device.pyi` documents it."""
 
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
@@ -6,7 +6,7 @@ from libc.string cimport memcpy
 from weightsync._native.copies import ITEMSIZES
 
 
-cdef extern from "device.h":
+cdef extern from "device/device.h":
     enum:
         WS_NUM_DTYPES
 

@@ -1,6 +1,6 @@
 # The C declarations that engine.pyx uses. Their contracts are in the headers.
 
-cdef extern from "port.h" nogil:
+cdef extern from "engine/port.h" nogil:
     enum:
         WS_MESSAGE_TICKET, WS_MAX_MESSAGE_BYTES, WS_MAX_ADDRESS_BYTES, WS_ERROR_BYTES, WS_CANCELLED, WS_IDLE, WS_BUSY
     const uint64_t WS_WHOLE
@@ -101,7 +101,7 @@ cdef extern from "port.h" nogil:
     int ws_port_await(ws_port **ports, int num_ports, ws_hub *, uint32_t imm, uint64_t count)
     void ws_port_recall(ws_port *)
 
-cdef extern from "word.h" nogil:
+cdef extern from "engine/word.h" nogil:
     int64_t ws_word_read(const int64_t *)
     int64_t ws_word_await(const int64_t *, int64_t old, int *calls)
     void ws_word_call(int *calls, int call)

@@ -11,7 +11,7 @@ from weightsync._native.blocks import BOX
 from weightsync._native.copies import COPY
 
 
-cdef extern from "kernels.h" nogil:
+cdef extern from "kernels/kernels.h" nogil:
     ctypedef bint flag "bool"
 
     ctypedef struct ws_copy:

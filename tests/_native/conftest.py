@@ -1,16 +1,10 @@
 import pytest
 import torch
 
+from tests._native.instruction_sets import on_each
 from weightsync._native import kernels
 
-
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request):
-    if request.param not in kernels.instruction_sets():
-        pytest.skip(f"this CPU lacks {request.param}")
-    kernels.use_instruction_set(request.param)
-    yield
-    kernels.use_instruction_set(kernels.instruction_sets()[0])
+instruction_set = on_each(kernels)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "efa_note.h"
+#include "transports/efa/note.h"
 #include "seeded.h"
 
 #define NUM_LINKS 4

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "frame.h"
+#include "engine/frame.h"
 #include "seeded.h"
 
 #define KEY 0x5eedULL

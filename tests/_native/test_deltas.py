@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests._native.instruction_sets import on_each
 from tests._native.test_kernels import itemsize, make_copy
 from tests.patches import BLOCK_BYTES, GUARD, PLAIN, Ends, flat, random_pieces, read, region, varint
 from weightsync._native import copies as records
@@ -20,13 +21,7 @@ BF16 = "bfloat16", "bfloat16"
 LENGTHS = [1, 40, 1000, 8192, 9000, 40_000]
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def codec(request):
-    if request.param not in native.instruction_sets():
-        pytest.skip(f"this CPU lacks {request.param}")
-    native.use_instruction_set(request.param)
-    yield
-    native.use_instruction_set(native.instruction_sets()[0])
+codec = on_each(native)
 
 
 def from_baseline(ends):

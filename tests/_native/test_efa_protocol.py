@@ -1,30 +1,15 @@
 """The efa transport's links and their ordering, under the simulation in fuzz_efa.c. It needs no libfabric."""
 
-import os
-import shlex
-import subprocess
-
 import pytest
 
-from tests._native.test_frames import HERE, ROUNDS, SOURCES
+from tests._native.fuzzers import ROUNDS, build
 
 
 @pytest.fixture(scope="module")
 def simulate(tmp_path_factory):
-    program = tmp_path_factory.mktemp("fuzzer") / "fuzz_efa"
-    compiler = shlex.split(f"{os.environ.get('CC', 'cc')} {os.environ.get('CFLAGS', '')}")
-    flags = ["-std=gnu11", "-D_GNU_SOURCE", "-DWS_HAS_FABRIC=1", "-pthread", f"-I{SOURCES}"]
-    sources = [SOURCES / name for name in ("transport_efa.c", "efa_order.c", "frame.c", "hub.c")]
-    subprocess.run(
-        [*compiler, *flags, HERE / "fuzz_efa.c", *sources, *SOURCES.glob("kernels*.c"), "-o", program], check=True
-    )
-
-    def simulate(seed, damage):
-        result = subprocess.run([program, str(seed), str(ROUNDS), str(damage)], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
-        return map(int, result.stdout.split())
-
-    return simulate
+    sources = "transports/efa/efa.c", "transports/efa/order.c", "engine/frame.c", "engine/hub.c"
+    run = build(tmp_path_factory.mktemp("fuzzer"), "fuzz_efa.c", *sources, flags=["-DWS_HAS_FABRIC=1"])
+    return lambda seed, damage: run(seed, ROUNDS, damage)
 
 
 @pytest.mark.parametrize("seed", range(3))

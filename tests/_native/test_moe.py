@@ -4,16 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests._native.instruction_sets import on_each
 from weightsync._native import moe
 
-
-@pytest.fixture(params=["avx512", "avx2", "portable"])
-def instruction_set(request):
-    if request.param not in moe.instruction_sets():
-        pytest.skip(f"this CPU lacks {request.param}")
-    moe.use_instruction_set(request.param)
-    yield
-    moe.use_instruction_set(moe.instruction_sets()[0])
+instruction_set = on_each(moe)
 
 
 def rows(tensor):

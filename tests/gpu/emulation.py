@@ -215,7 +215,7 @@ class _Rows(ctypes.Structure):
 
 
 class Driver:
-    """The calls of libcuda.so.1 that `_native/src/device.c` makes. Each fails without the context."""
+    """The calls of libcuda.so.1 that `_native/src/device/device.c` makes. Each fails without the context."""
 
     def __init__(self):
         self.stream, self.calls, self.failing = Stream(), Counter(), set()

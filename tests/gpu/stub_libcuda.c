@@ -1,5 +1,5 @@
 /* A libcuda.so.1 with no GPU behind it, built against NVIDIA's header. It checks the arguments that reach it through
- * cuda-bindings and `_native/src/device.c` against the rules in that header. Its memory is the host's. */
+ * cuda-bindings and `_native/src/device/device.c` against the rules in that header. Its memory is the host's. */
 #include <cuda.h>
 #include <dlfcn.h>
 #include <stdio.h>
@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "device.h"
+#include "device/device.h"
 
 #define SAME_PLACE(ours, theirs) _Static_assert(offsetof(ws_cuda_rows, ours) == offsetof(CUDA_MEMCPY2D, theirs), #theirs)
 SAME_PLACE(src.memory_type, srcMemoryType);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "deltas.h"
-#include "kernels_floats.h"
-#include "kernels_rows.h"
+#include "kernels/floats.h"
+#include "kernels/rows.h"
 
 /* A change takes at most 130 bits for 8 bytes, or 19 for one. */
 #define MAX_CODED_BYTES (3 * WS_BLOCK_BYTES)

@@ -29,7 +29,7 @@
  * missed about once in 2^32 times at worst. It is meant for accidents, not attacks. */
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 #define WS_MAX_PATCH_BYTES ((128 << 10) - 64)
 #define WS_MAX_COVERED_BYTES (32 << 20)

@@ -3,7 +3,7 @@
 
 #include "block.h"
 
-/* A source that `compare` cannot read is packed this much at a time: see CHUNK_BYTES (kernels_digest.c). */
+/* A source that `compare` cannot read is packed this much at a time: see CHUNK_BYTES (kernels/digest.c). */
 #define STAGE_BYTES (256 << 10)
 #define MAX_BOX_BYTES (3 + 9 * (2 + 2 * WS_MAX_DIMS))
 #define MIN_TRIAL_BYTES (64 << 10)

@@ -16,7 +16,7 @@
 #define BLOCK_LINES (WS_BLOCK_BYTES / LINE_BYTES)
 #define KEYS(line) (ws_keys + (line) * (LINE_BYTES / 8))
 
-/* Fetches the `nth` line of the block after this one. Its four pages take turns: see MAX_LANES (kernels_lines.h).
+/* Fetches the `nth` line of the block after this one. Its four pages take turns: see MAX_LANES (kernels/lines.h).
  * On Ice Lake this is a tenth faster if they go to the first cache than if they stop at the second. */
 WS_INLINE void prefetch(const char *block, int64_t nth) {
     uintptr_t page = ((uintptr_t)block + WS_BLOCK_BYTES + 4095) / 4096 * 4096;

@@ -7,8 +7,8 @@
 
 #include "rows.h"
 
-#include "kernels_floats.h"
-#include "kernels_rows.h"
+#include "kernels/floats.h"
+#include "kernels/rows.h"
 
 #define PREFETCH_BYTES 512
 /* How much a row's places get in turn. On Zen 3, four of them took 16 GB/s a line at a time, and 19.5 GB/s like this. */

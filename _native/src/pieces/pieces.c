@@ -1,7 +1,7 @@
 /* XXH3 of 64 bits with seed 0, as its specification has it for long inputs. Its library cannot share a pass. */
 #include "pieces.h"
 
-#include "kernels_rows.h"
+#include "kernels/rows.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

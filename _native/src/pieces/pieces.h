@@ -1,7 +1,7 @@
 /* The digests of an archive's pieces (docs/archive-format.md), at the speed of memory. */
 #pragma once
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 /* XXH3 has other rules for shorter inputs, which are left to its library. */
 #define WS_MIN_PIECE_BYTES 241

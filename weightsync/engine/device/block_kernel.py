@@ -1,6 +1,6 @@
 """The Triton kernel of block FP8: a program for each block that a box touches. `block_table` describes its input.
 
-It gives the bits of `_native/src/kernels_blocks.c`. So it divides with `div_rn`, as Triton's `/` is approximate, and
+It gives the bits of `_native/src/kernels/blocks.c`. So it divides with `div_rn`, as Triton's `/` is approximate, and
 rounds to FP8 in integers, as `kernel` does.
 """
 

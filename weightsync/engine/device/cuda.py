@@ -1,4 +1,4 @@
-"""The `Device` that is a real GPU: all the CUDA calls that Python makes. Those of C are in `_native/src/device.c`."""
+"""The `Device` that is a real GPU: all the CUDA calls that Python makes. Those of C are in `_native/src/device/`."""
 
 import ctypes
 import mmap

@@ -1,6 +1,6 @@
 """The Triton kernel: it runs the tiles of a table of copies that have one pair of dtypes. `table` describes it.
 
-Elements are loaded and stored as integers. Casts work on their bits as `_native/src/kernels_floats.h` does, so they
+Elements are loaded and stored as integers. Casts work on their bits as `_native/src/kernels/floats.h` does, so they
 give the CPU kernels' bytes, even for a NaN. Triton's own conversions do not: for fp8 they differ from GPU to GPU.
 """
 
