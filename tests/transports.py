@@ -5,6 +5,8 @@ By default those are the ones that need no hardware. WEIGHTSYNC_TEST_TRANSPORTS 
 
 import functools
 import os
+import socket
+import struct
 
 import pytest
 
@@ -14,8 +16,8 @@ from weightsync.engine import Engine
 # Transports as they can be wired on any machine, with the environment that does it. Subprocesses inherit that.
 WIRINGS = {
     "tcp-rails": ("tcp", {"WEIGHTSYNC_NICS": "127.0.0.1,127.0.0.2,127.0.0.3"}),
-    "efa-shuffled": ("efa", {"WEIGHTSYNC_EMULATE_EFA": "1"}),
-    "efa-shuffled-rails": ("efa", {"WEIGHTSYNC_EMULATE_EFA": "2", "WEIGHTSYNC_NICS": "127.0.0.1,127.0.0.2"}),
+    "efa-shuffled": ("efa", {"WEIGHTSYNC_TEST_EFA_SEED": "1"}),
+    "efa-shuffled-rails": ("efa", {"WEIGHTSYNC_TEST_EFA_SEED": "2", "WEIGHTSYNC_NICS": "127.0.0.1,127.0.0.2"}),
 }
 
 
@@ -32,6 +34,12 @@ def require(name, wiring=None):
     if reason := _why_missing(name, wiring):
         (pytest.fail if os.environ.get("WEIGHTSYNC_TEST_STRICT") else pytest.skip)(reason)
     return name
+
+
+def listening_at(descriptor):
+    """The IPv4 host and the port behind a region's first door, on tcp or verbs."""
+    port, host = struct.unpack_from("!2xH4s", bytes.fromhex(descriptor._doors[0].address))
+    return socket.inet_ntoa(host), port
 
 
 def rails_of(link):

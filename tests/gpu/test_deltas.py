@@ -98,7 +98,7 @@ def outcome(rig, memory, patch):
     memory = rig.put(memory)
     rig.finish()
     segments = Segments(
-        np.array([16, 80]), np.array([64, 64]), memory.data_ptr() + np.array([128, 32]), memory, rig.device
+        np.array([16, 80]), np.array([64, 64]), memory.data_ptr() + np.array([128, 32]), memory, device=rig.device
     )
     try:
         Patcher(segments, segments).apply([patch])

@@ -124,7 +124,8 @@ def test_pages_and_scatter(ends, is_pinned):
 def test_segments_of_a_gpu_are_one_region(ends):
     tensors = [ends.gpu.put(torch.zeros(nbytes, dtype=torch.uint8)) for nbytes in (50, 70)]
     pointers = np.array([tensor.data_ptr() for tensor in tensors])
-    region = ends.target.register(Segments(np.array([0, 64]), np.array([50, 70]), pointers, tensors, ends.gpu.device))
+    segments = Segments(np.array([0, 64]), np.array([50, 70]), pointers, tensors, device=ends.gpu.device)
+    region = ends.target.register(segments)
     link = ends.source.connect(region.descriptor)
     scatter([(link, ends.gpu.put(noise(50)), 0), (link, noise(70, 1), 64)], imm=1)
     assert torch.equal(ends.landed(tensors[0], 1, 2), noise(50))

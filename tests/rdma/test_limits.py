@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from tests.rdma.rig import PATIENCE_S, Route, descriptors, eventually, pinned_bytes, queue_pairs
+from tests.transports import listening_at
 from weightsync import TransportError
 from weightsync._native import engine as native
 from weightsync.engine import MAX_MESSAGE_BYTES, Engine, barrier, region
@@ -122,8 +123,7 @@ def test_a_gpu_that_the_nic_cannot_reach_is_not_direct_and_cannot_be_pinned(engi
 
 
 def call(stack, descriptor):
-    address = bytes.fromhex(descriptor._doors[0].address)
-    port, host = int.from_bytes(address[2:4]), socket.inet_ntoa(address[4:8])
+    host, port = listening_at(descriptor)
     assert host == descriptor.host == "127.0.0.1"
     return stack.enter_context(socket.create_connection((host, port), PATIENCE_S))
 

@@ -20,8 +20,8 @@ class Engine:
 
     `transport` is "shm", "verbs", "efa", "tcp", several of them, or "auto" for all that work here. The engine listens
     on `WEIGHTSYNC_HOST` if that is set, and otherwise on `host`. It uses the NICs in `WEIGHTSYNC_NICS`, or else in
-    `nics`, or else those nearest to the GPU `device`. `ring_bytes` bounds the staging through which strided, cast or
-    unpinned sources reach a network.
+    `nics`, or else those nearest to `device`, such as "cuda:0". `ring_bytes` bounds the staging through which
+    strided, cast or unpinned sources reach a network.
 
     `on_message` gets each message that a peer sends. It runs on one thread with the callbacks of all futures, and
     none of them may wait for another future of this engine.
@@ -48,11 +48,11 @@ class Engine:
         )
         topology.check(nics)
         require_descriptors(DESCRIPTORS_TO_START)
-        gpu = None if device is None else gpus.named(device).pci_address
+        gpu = gpus.named_or_host(device)
         self._core = Core(os.environ.get("WEIGHTSYNC_HOST") or host, on_message, ring_bytes)
         self.counter = ImmCounter(self._core.dispatcher)
         try:
-            self._core.transports.open(names, nics, gpu)
+            self._core.transports.open(names, nics, gpu.pci_address if gpu else None)
             self.mailbox = self.register(NO_MEMORY).descriptor
         except BaseException:
             self.close()
@@ -75,8 +75,8 @@ class Engine:
         waits for the work that is on the current stream.
         """
         segments = as_segments(memory)
-        if segments.device is not None:
-            gpus.Mark(gpus.named(segments.device)).wait()
+        if gpu := gpus.named_or_host(segments.device):
+            gpus.Mark(gpu).wait()
         with self._core.lock:
             self._core.check_open()
             self._core.open.add(region := Region(self._core, memory, segments))

@@ -86,6 +86,11 @@ def named(device: DeviceLike) -> Device:
     return cuda.get(device)
 
 
+def named_or_host(device: "DeviceLike | None") -> Device | None:
+    """None for the host, so that a user can give any tensor's `device`."""
+    return None if device is None or str(device).partition(":")[0] == "cpu" else named(device)
+
+
 def require_extra() -> None:
     try:
         import_module("weightsync.engine.device.cuda")

@@ -133,11 +133,11 @@ class Link:
             raise TypeError(f"copies must have the dtype COPY, not {copies.dtype}")
         copies = copies[records.nbytes(copies) != 0]
         payload = native.Payload.of_copies(copies.tobytes(), self.target.nbytes)
-        if device is None:
+        if not (gpu := gpus.named_or_host(device)):
             return Batch(self, payload, owner)
         from weightsync.engine.device.program import load_kernels
 
-        load_kernels(gpu := gpus.named(device), copies)
+        load_kernels(gpu, copies)
         return Batch(self, _cargo(gpu, copies, owner, ordered=ordered))
 
     def cancel(self, imm: int | None = None) -> Future[None]:

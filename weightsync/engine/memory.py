@@ -3,7 +3,7 @@
 import os
 import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -133,7 +133,7 @@ class Segments:
     """The address of each."""
     owner: object
     """Keeps the memory alive."""
-    device: "gpus.DeviceLike | None" = None
+    device: "gpus.DeviceLike | None" = field(default=None, kw_only=True)
     """The GPU that holds all of them, if one does."""
 
 
@@ -190,7 +190,7 @@ def as_segments(memory: "SharedMemory | Segments | Source") -> Segments:
     span = span_of(memory)
     if not span.is_writable:
         raise ValueError("a region's memory must be writable")
-    return Segments(np.array([0]), np.array([span.nbytes]), np.array([span.pointer]), span.owner, span.device)
+    return Segments(np.array([0]), np.array([span.nbytes]), np.array([span.pointer]), span.owner, device=span.device)
 
 
 NO_MEMORY = as_segments(bytearray())

@@ -22,7 +22,7 @@ class Progress:
     """One integer of host memory, which starts at 0."""
 
     def __init__(self, device: "gpus.DeviceLike | None" = None) -> None:
-        self._device = None if device is None else gpus.named(device)
+        self._device = gpus.named_or_host(device)
         self.word = self._device.pinned(8).numpy().view(np.int64) if self._device else np.empty(1, np.int64)
         self.word[0] = self._value = 0
         # The GPU copies each value out of a table, since CUDA orders no copy from host to host on a stream.

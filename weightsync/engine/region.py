@@ -64,7 +64,7 @@ class Region:
         table = np.stack([self._segments.offsets, self._segments.nbytes, self._segments.pointers], axis=1)
         table = np.ascontiguousarray(table[table[:, 1] > 0], np.int64)
         whole = Stretch(int(table[0, 2]), int(table[0, 1])) if len(table) == 1 and not table[0, 0] else None
-        device = None if self._segments.device is None else gpus.named(self._segments.device)
+        device = gpus.named_or_host(self._segments.device)
         if device and whole:
             whole = device.expose(whole.pointer, whole.nbytes) if _rdma_ports(core) else None
             self._dmabuf = whole.dmabuf if whole else -1

@@ -22,6 +22,13 @@ def descriptors():
 
 
 @pytest.fixture
+def engine():
+    """For what is the same on every transport."""
+    with Engine("shm") as engine:
+        yield engine
+
+
+@pytest.fixture
 def inbox():
     return queue.Queue()
 

@@ -4,7 +4,6 @@ import mmap
 import os
 import random
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -14,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.transports import require
+from tests.transports import listening_at, require
 from tests.weightsync.engine.suite import GUARD, PATIENCE_S, copy_between, stop
 from weightsync import SyncTimeout, TransportError
 from weightsync._native.copies import contiguous
@@ -145,9 +144,11 @@ def test_the_counter_keeps_early_arrivals_and_can_be_reused(ends):
 
 
 def test_forgetting_an_immediate_fails_its_expectation(ends):
-    expectation = ends[1].counter.expect(9, 2)
+    expectation, other = ends[1].counter.expect(9, 2), ends[1].counter.expect(0)
     ends[1].counter.forget(9)
-    assert isinstance(expectation.exception(PATIENCE_S), TransportError)
+    assert isinstance(expectation.exception(PATIENCE_S), TransportError) and not other.done()
+    ends[1].counter.forget()
+    assert isinstance(other.exception(PATIENCE_S), TransportError)
 
 
 def test_messages_arrive_whole_up_to_the_limit(ends, inbox):
@@ -320,9 +321,8 @@ def test_shared_memory_is_not_handed_to_another_user():
 def test_tcp_lets_go_of_a_connection_that_ends_before_its_first_byte():
     """As that of a link does, if it is closed while it connects."""
     with Engine(require("tcp")) as engine:
-        port, host = struct.unpack_from("!2xH4s", bytes.fromhex(engine.mailbox._doors[0].address))
         for _ in range(20):
-            with socket.create_connection((socket.inet_ntoa(host), port), PATIENCE_S) as connection:
+            with socket.create_connection(listening_at(engine.mailbox), PATIENCE_S) as connection:
                 time.sleep(0.01)  # The progress thread falls asleep.
                 connection.shutdown(socket.SHUT_WR)
                 assert connection.recv(1) == b""

@@ -7,19 +7,13 @@ import signal
 import threading
 
 import numpy as np
+import pydantic
 import pytest
 
 from tests.weightsync.engine.suite import PATIENCE_S
 from weightsync import TransportError
 from weightsync._native.engine import MAX_MESSAGE_BYTES
-from weightsync.engine import Engine, Pages, Segments, Watcher
-from weightsync.engine.counter import split
-
-
-@pytest.fixture
-def engine():
-    with Engine("shm") as engine:
-        yield engine
+from weightsync.engine import COPY, Descriptor, Engine, Pages, Progress, Segments, Share, Watcher
 
 
 @pytest.fixture
@@ -47,10 +41,36 @@ def test_a_fraction_is_not_rounded_to_a_place_or_a_count(engine, link):
 
 
 def test_numpy_integers_will_do(engine, link):
-    for share in split(np.uint8(7), np.int32(3)):
+    for share in Share.whole(np.uint8(7)).split(np.int32(3)):
         link.write(b"x", np.uint8(63), imm=share)
     engine.counter.wait(np.int64(7), np.int8(1), timeout=PATIENCE_S)
     assert engine.counter.arrived(np.uint32(7)) == 0
+
+
+def test_a_share_cannot_be_divided_into_nothing_or_into_more_than_it_is():
+    share = Share.whole(1).part(3)
+    for divide in share.split, share.part:
+        for number in 0, 4:
+            with pytest.raises(ValueError, match=f"1 to 3.* not {number}"):
+                divide(number)
+
+
+def test_the_cpu_will_do_as_a_device():
+    memory, copies = np.zeros(8, np.uint8), np.zeros(0, COPY)
+    segments = Segments(np.array([0]), np.array([8]), np.array([memory.ctypes.data]), memory, device="cpu")
+    with Engine("shm", device="cpu") as engine:
+        engine.connect(engine.register(segments).descriptor).prepare(copies, device="cpu").submit(imm=1)
+        engine.counter.wait(1, timeout=PATIENCE_S)
+    (progress := Progress("cpu")).advance(2)
+    assert progress.word[0] == 2
+
+
+def test_a_descriptor_is_checked_alone_and_inside_a_model(engine):
+    model, text = pydantic.create_model("Card", to=(Descriptor, ...)), engine.mailbox.to_json()
+    for read in Descriptor.from_json, lambda text: model.model_validate_json(f'{{"to":{text}}}').to:
+        assert read(text) == engine.mailbox
+        with pytest.raises(ValueError, match="nbytes"):
+            read(text.replace('"nbytes":0', '"nbytes":-1'))
 
 
 def test_a_wait_may_have_no_deadline_but_a_count_has_a_limit(engine, link):

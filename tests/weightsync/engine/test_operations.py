@@ -12,8 +12,7 @@ import pytest
 
 from tests.weightsync.engine.suite import GUARD, PATIENCE_S, copy_between, stop
 from weightsync import TransportError
-from weightsync.engine import Engine, Pages, barrier, scatter
-from weightsync.engine.counter import split
+from weightsync.engine import Engine, Pages, Share, barrier, scatter
 
 
 def noise(nbytes, seed=0):
@@ -134,8 +133,8 @@ def test_a_closed_link_fails_a_barrier_but_not_its_other_peers(ends):
 
 def test_writes_that_share_a_count_make_one_when_the_last_has_landed(ends, allocate):
     array, link, _ = allocate(3 << 20)
-    source, (first, rest) = noise(3 << 20), split(9, 2)
-    *early, (last_at, last) = zip((0, 1 << 20, 2 << 20), (first, *split(rest, 2)), strict=True)
+    source, (first, rest) = noise(3 << 20), Share.whole(9).split(2)
+    *early, (last_at, last) = zip((0, 1 << 20, 2 << 20), (first, *rest.split(2)), strict=True)
     for at, share in early:
         link.write(source[at : at + (1 << 20)], at, imm=share).result(PATIENCE_S)
     link.cancel().result(PATIENCE_S)

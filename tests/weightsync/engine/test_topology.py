@@ -20,7 +20,7 @@ NODE_0, NODE_1 = frozenset(range(48)), frozenset(range(48, 96))
 @pytest.fixture(autouse=True)
 def allow(monkeypatch):
     """Sets the CPUs that the process may use on the imagined host: at first, all."""
-    monkeypatch.delenv("WEIGHTSYNC_EMULATE_EFA", raising=False)
+    monkeypatch.delenv("WEIGHTSYNC_TEST_EFA_SEED", raising=False)
 
     def allow(cpus):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus))
@@ -285,7 +285,7 @@ def test_tcp_rails_are_named_by_address_or_interface(host):
 
 
 def test_emulated_efa_has_the_tcp_rails(host, monkeypatch):
-    monkeypatch.setenv("WEIGHTSYNC_EMULATE_EFA", "0")
+    monkeypatch.setenv("WEIGHTSYNC_TEST_EFA_SEED", "0")
     assert rails(host, "efa", nics=["127.0.0.1", "127.0.0.2"]) == [
         Nic("efa", address, f"shuffled:0:{address}", address, frozenset()) for address in ("127.0.0.1", "127.0.0.2")
     ]

@@ -43,7 +43,7 @@ def choose(
     transport: str, *, host: str, nics: Sequence[str] = (), gpu: str | None = None, root: Path = Path("/")
 ) -> list[Nic]:
     """From 1 to MAX_RAILS rails, or TransportError. `gpu` is a PCI address. `nics` must pass `check`."""
-    if transport == "efa" and (seed := os.environ.get("WEIGHTSYNC_EMULATE_EFA")):
+    if transport == "efa" and (seed := os.environ.get("WEIGHTSYNC_TEST_EFA_SEED")):
         rails = choose("tcp", host=host, nics=nics, gpu=gpu, root=root)
         return [replace(rail, transport="efa", device=f"shuffled:{seed}:{rail.device}") for rail in rails]
     named = by_transport(nics, root).get(transport, [])

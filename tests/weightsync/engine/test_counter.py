@@ -1,0 +1,78 @@
+"""The counter's bookkeeping, which is the same on every transport."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from tests.weightsync.engine.suite import PATIENCE_S
+from weightsync import SyncTimeout, TransportError
+from weightsync.engine import Segments, Share
+
+IMM, MARK = 1, 2
+
+
+@pytest.fixture
+def link(engine):
+    """The first 8 bytes of its region are a gap."""
+    memory = np.zeros(8, np.uint8)
+    region = engine.register(Segments(np.array([8]), np.array([8]), np.array([memory.ctypes.data]), memory))
+    return engine.connect(region.descriptor)
+
+
+def land(engine, link, *imms, offset=8):
+    """Returns when the counter has seen them all."""
+    for imm in imms:
+        link.write(b"x", offset, imm=imm)
+    link.write(b"x", 8, imm=MARK)
+    engine.counter.wait(MARK, timeout=PATIENCE_S)
+
+
+def test_a_wait_does_not_take_what_an_earlier_expectation_needs(engine, link):
+    earlier = engine.counter.expect(IMM, 2)
+    land(engine, link, IMM)
+    with pytest.raises(SyncTimeout):
+        engine.counter.wait(IMM, timeout=0)
+    land(engine, link, IMM)
+    earlier.result(PATIENCE_S)
+
+
+def test_an_interrupted_wait_consumes_nothing_later(engine, link, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Future, "exception", Mock(side_effect=KeyboardInterrupt))
+        engine.counter.wait(IMM, timeout=0)
+    land(engine, link, IMM)
+    assert engine.counter.arrived(IMM) == 1
+
+
+def test_a_count_that_is_void_before_the_wait_fails_it(engine, link):
+    land(engine, link, IMM, offset=0)
+    with pytest.raises(TransportError, match="left its region"):
+        engine.counter.wait(IMM, timeout=PATIENCE_S)
+
+
+def test_shares_that_add_up_to_more_than_a_whole_do_not_count(engine, link):
+    whole = Share.whole(IMM)
+    land(engine, link, *[whole.part(whole.weight * 3 // 4)] * 2)
+    assert engine.counter.arrived(IMM) == 0
+
+
+def test_halves_of_different_counts_do_not_make_a_whole(engine, link):
+    half, _ = Share.whole(IMM).split(2)
+    other = replace(half, _group=half._group ^ 1 << 63)  # These two meet in any hash table that goes by low bits.
+    land(engine, link, half, other)
+    assert engine.counter.arrived(IMM) == 0
+    land(engine, link, other, half)
+    assert engine.counter.arrived(IMM) == 2
+
+
+def test_closing_a_region_drops_its_own_shares_and_no_others(engine, link):
+    region = engine.register(bytearray(16))
+    kept, dropped = Share.whole(IMM).split(2), Share.whole(IMM + 10).split(2)
+    land(engine, link, kept[0])
+    land(engine, engine.connect(region.descriptor), dropped[0])
+    region.close()
+    land(engine, link, kept[1], dropped[1])
+    assert (engine.counter.arrived(IMM), engine.counter.arrived(IMM + 10)) == (1, 0)
