@@ -18,7 +18,7 @@ import torch
 
 from weightsync.bench.errors import BenchError
 from weightsync.bench.workload import Side
-from weightsync.errors import SyncTimeout
+from weightsync.errors import SyncTimeout, WeightSyncError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -124,14 +124,22 @@ def _serve(pipe: Connection, make: Callable[[], Closable], environment: dict[str
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # The ranks are parallel enough, and OpenMP's idle threads spin.
-    rank = make()
+    try:
+        rank = make()
+    except Exception as error:
+        pipe.send((None, _describe(error)))  # The answer to the first order.
+        return
     with suppress(EOFError):
         while True:
             method, args, kwargs = pipe.recv()
             try:
                 pipe.send((method(rank, *args, **kwargs), None))
-            except Exception:
-                pipe.send((None, traceback.format_exc()))
+            except Exception as error:
+                pipe.send((None, _describe(error)))
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, WeightSyncError) else traceback.format_exc()
 
 
 def _exit_with_parent() -> None:

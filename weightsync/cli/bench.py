@@ -67,9 +67,10 @@ def sync(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time a sync from two trainer ranks to one TP 2 replica, by every method.
+    """Time a sync beside NIXL, Ray, gloo, sockets and memcpy.
 
-    With --changed, --link-gbps, --replicas or --plot, time weightsync over tcp against itself instead.
+    It goes from two trainer ranks to one TP 2 replica. With --changed, --link-gbps, --replicas or --plot, weightsync
+    is timed over tcp against itself instead.
     """
     is_fleet, nbytes = (changed, link_gbps, replicas, plot) != (None, None, 1, None), size_mib << 20
     if is_fleet + (device is not None) + ((methods, parts) != ("all", "all")) > 1:
@@ -124,7 +125,10 @@ def engine(
     peer: Annotated[str | None, typer.Option(metavar="ADDRESS:PORT", help="Write to the host that listens.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time single and paged writes on each transport, beside NIXL, memcpy and a plain socket."""
+    """Time single and paged writes on each transport.
+
+    The baselines are NIXL, memcpy and a plain socket. --listen and --peer run it between two hosts.
+    """
     from weightsync.bench.engine import run
     from weightsync.bench.engine.methods import KINDS
     from weightsync.bench.engine.pool import Case
@@ -166,7 +170,10 @@ def kv(
     transport: OneTransport = "auto",
     as_json: JsonFlag = False,
 ) -> None:
-    """Time one request's KV cache, in scattered pages of 32 KiB, beside gloo and memcpy."""
+    """Time one request's KV cache, beside gloo and memcpy.
+
+    Its pages of 32 KiB are scattered on both sides.
+    """
     from weightsync.bench.kv.rank import Workload
     from weightsync.bench.kv.run import run
 
@@ -183,7 +190,10 @@ def moe(
     transport: OneTransport = "auto",
     as_json: JsonFlag = False,
 ) -> None:
-    """Time dispatch and combine for 256 experts, top 8 and hidden size 7168, beside gloo."""
+    """Time MoE dispatch and combine, beside gloo.
+
+    There are 256 experts, of which a token chooses 8, and the hidden size is 7168.
+    """
     if not re.fullmatch(r"[1-9][0-9]{0,6}(,[1-9][0-9]{0,6})*", tokens):
         raise UsageError(f"--tokens: cannot read {tokens!r}; give positive numbers, like 128,4096")
     if ranks & (ranks - 1):
@@ -203,7 +213,10 @@ def archive(
     parts: Annotated[str, typer.Option(help="Some of disk,peers,s3,sync. What cannot run here is skipped.")] = "all",
     as_json: JsonFlag = False,
 ) -> None:
-    """Time loads from the disk, from peers and from S3, and a sync while archiving."""
+    """Time loads from disk, peers and S3, and archiving.
+
+    S3 is a SeaweedFS on loopback, which this starts.
+    """
     from weightsync.bench.archive.run import PARTS, run
 
     _show(run(_choose("--parts", parts, PARTS), size_mib << 20, rounds), as_json)
@@ -218,7 +231,10 @@ def vllm(
     ] = 1.0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time how long an update pauses vLLM, beside its own reload, on one host and over a slow link."""
+    """Time how long an update pauses vLLM, beside its own reload.
+
+    The trainer is on the same host, and then behind a slow link.
+    """
     from weightsync.rollout.vllm import local
 
     local.require("this benchmark")
@@ -230,7 +246,7 @@ def vllm(
 
 @bench.command()
 def fp8(rounds: Rounds = 5, as_json: JsonFlag = False) -> None:
-    """Time quantising one weight to block FP8 on one core, beside the same in torch ops."""
+    """Time quantising to block FP8 on one core, beside torch ops."""
     from weightsync.bench.fp8 import run
 
     _show(run(rounds), as_json)

@@ -23,7 +23,10 @@ def doctor(
     timeout: Annotated[float, typer.Option(help="Seconds after which one check counts as hung.")] = 60.0,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check this machine: transports, NICs, GPUs, limits and versions, with a real write on each rail."""
+    """Check whether this machine can sync, and say what to do if not.
+
+    It lists transports, NICs, GPUs, limits and versions, and tries a real write on each rail.
+    """
     from dataclasses import asdict
 
     from weightsync.doctor import examine

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightsync.cli.live import NamespaceOption, StoreOption, live_store
-from weightsync.cli.output import JsonFlag, console, print_json
+from weightsync.cli.output import JsonFlag, console, print_json, progress_bar
 from weightsync.cli.plot import check_path, save
 from weightsync.errors import PlanError, UsageError
 from weightsync.units import count
@@ -62,7 +62,9 @@ def plan(
         if channel is None:
             if store is not None or namespace is not None:
                 raise UsageError("--store and --namespace say where a live channel is; add --channel NAME")
-            forecast, subject = _plan_job(_job(config, model, trainer, rollout, replicas, quant, link_gbps), changed)
+            with progress_bar("Planning", None):  # Importing transformers alone takes seconds.
+                job = _job(config, model, trainer, rollout, replicas, quant, link_gbps)
+                forecast, subject = _plan_job(job, changed)
         else:
             if any(given is not None for given in (config, model, trainer, rollout, replicas, quant)):
                 raise UsageError("a live channel has its own model and layouts; give --channel or those, not both")
@@ -137,9 +139,10 @@ def _plan_job(job: "JobConfig", changed: float | None) -> tuple["Forecast", dict
 
     trainer, rollout = meshes(job)
     dtypes = f"block FP8 and {job.rollout.dtype}" if job.rollout.quant else job.rollout.dtype
+    hint = "; --trainer and --rollout give layouts" if trainer.ranks == rollout.ranks == 1 else ""
     return forecast_job(job, changed), {
         "Model": _model_name(job),
-        "Trainer": f"{count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}",
+        "Trainer": f"{count(trainer.ranks, 'rank')} ({trainer}), {job.trainer.dtype}{hint}",
         "Rollout": f"{job.rollout.replicas} x {count(rollout.ranks, 'rank')} ({rollout}), {dtypes}",
     }
 

@@ -7,6 +7,7 @@ from weightsync.dryrun.quantisation import Quantisation
 from weightsync.dryrun.skeleton import Skeleton
 from weightsync.errors import PlanError
 from weightsync.job.config import JobConfig
+from weightsync.manifest import Manifest
 from weightsync.models import model_config
 from weightsync.plan import Planner
 
@@ -24,7 +25,13 @@ def meshes(job: JobConfig) -> tuple[Mesh, Mesh]:
 
 
 def forecast_job(job: JobConfig, changed: float | None = None) -> Forecast:
-    """Raises `PlanError` with every reason why the layouts are impossible."""
+    model, trainers, replica = lay_out(job)
+    replicas = {str(index): replica for index in range(job.rollout.replicas)}
+    return Forecast.of(Planner(trainers), replicas, model.parameters, job.link_gbps, changed)
+
+
+def lay_out(job: JobConfig) -> tuple[Skeleton, list[Manifest], list[Manifest]]:
+    """Gives the trainers' manifests and a replica's. Raises `PlanError` with every reason why that is impossible."""
     config = model_config(job.model)
     model = Skeleton.of(config)
     quantisation = Quantisation.of(model, config) if job.rollout.quant else None
@@ -38,7 +45,5 @@ def forecast_job(job: JobConfig, changed: float | None = None) -> Forecast:
     if faults:
         raise PlanError(faults)
 
-    planner = Planner(trainer_manifests(model, trainer, job.trainer.dtype))
     replica = rollout_manifests(model, rollout, job.rollout.dtype, quantisation.formats if quantisation else None)
-    replicas = {str(index): replica for index in range(job.rollout.replicas)}
-    return Forecast.of(planner, replicas, model.parameters, job.link_gbps, changed)
+    return model, trainer_manifests(model, trainer, job.trainer.dtype), replica

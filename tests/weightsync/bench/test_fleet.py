@@ -1,11 +1,12 @@
 import json
+from functools import partial
 
 import pytest
 
 from tests.transports import require
 from tests.veth import Host
-from weightsync.bench.crew import Member
-from weightsync.bench.errors import BenchError
+from weightsync.bench.crew import Crew, Member
+from weightsync.bench.errors import BenchError, require_memory
 from weightsync.bench.fleet import run
 from weightsync.bench.fleet.rank import Case, Rank
 from weightsync.bench.workload import llama
@@ -33,6 +34,12 @@ def test_weights_that_did_not_arrive_are_noticed():
         run._play(crew, None, 0)
         crew.call(Rank.step, 0.01, 1)
         crew.call(Rank.check)
+
+
+def test_a_rank_that_cannot_start_says_why():
+    makers = {Member("trainer", 0): partial(require_memory, 1 << 60, "--size-mib")}
+    with pytest.raises(BenchError, match=r"^trainer 0 failed: this takes .* lower --size-mib$"), Crew(makers) as crew:
+        crew.call(id)
 
 
 @pytest.mark.parametrize("options", ["--changed=0", "--changed=1%", "--changed=nan", "--parts=methods --replicas=2"])
