@@ -94,8 +94,8 @@ class Flip(Buffers):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout.manifest)
-        self._memories = {0: _allocate(self.manifest)}
-        self._weights = map_again(self._memories[0])
+        self._memories: dict[int, SharedMemory] = {}
+        self._memories[0], self._weights = self._allocate()
         self._swapping = 0, 0
         for segment in layout.segments:
             _move(segment, self._weights)
@@ -123,13 +123,18 @@ class Flip(Buffers):
         self.memories[0].mapping.discard()
 
     def make_spare(self) -> None:
-        spare = self._memories[1 - self._weights.exchanges % 2] = _allocate(self.manifest)
-        self._parked = map_again(spare)
+        self._memories[1 - self._weights.exchanges % 2], self._parked = self._allocate()
 
     def close(self) -> None:
         if self._memories:
             self.drop_spare()
             self._memories.clear()  # A mapping needs no descriptor.
+
+    def _allocate(self) -> tuple[SharedMemory, Mapping]:
+        """With a mapping that may be exchanged, unlike the one that transports use."""
+        with _advising_inplace():
+            memory = SharedMemory(max(self.manifest.nbytes, 1))
+            return memory, map_again(memory)
 
 
 class Copy(Buffers):
@@ -283,11 +288,6 @@ def _move(segment: Segment, mapping: Mapping) -> None:
     home = torch.frombuffer(mapping, dtype=torch.uint8, count=segment.nbytes, offset=segment.address).untyped_storage()
     home.copy_(segment.storage)
     segment.storage._swap_data_ptr_(home)  # type: ignore[attr-defined]
-
-
-def _allocate(manifest: Manifest) -> SharedMemory:
-    with _advising_inplace():
-        return SharedMemory(max(manifest.nbytes, 1))
 
 
 @contextmanager
