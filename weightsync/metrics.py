@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from prometheus_client import REGISTRY, Counter, Histogram
+from prometheus_client import REGISTRY, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from torch.autograd import profiler
@@ -50,6 +50,16 @@ LOAD_SECONDS = Histogram(
     "weightsync_load_seconds", "Duration of the loads that succeeded", ["channel", "tier"], buckets=_BUCKETS_S
 )
 LOADED_BYTES = Counter("weightsync_loaded_bytes", "Bytes that this rank got in loads", ["channel", "tier"])
+ARCHIVED_BYTES = Counter("weightsync_archive_written_bytes", "Bytes that this rank sent to the archive", ["channel"])
+ARCHIVED_VERSIONS = Counter(
+    "weightsync_archive_written_versions", "Full and delta versions committed to the archive", ["channel", "kind"]
+)
+ARCHIVED_VERSION = Gauge("weightsync_archive_written_version", "The last version committed to the archive", ["channel"])
+ARCHIVE_FAILURES = Counter(
+    "weightsync_archive_write_failures",
+    "Failed attempts to archive a version or remove old ones",
+    ["channel"],
+)
 
 _NO_SPAN = nullcontext()
 

@@ -28,8 +28,8 @@ from tests.channels import (
 )
 from tests.channels import channel as channel
 from tests.rollout.loading.rig import Uploader, counter, loads, spoil
-from weightsync.archive.objects import Objects
 from weightsync.archive.fetcher import Fetcher
+from weightsync.archive.objects import Objects
 from weightsync.channel import station
 from weightsync.protocol import loads as searching
 
