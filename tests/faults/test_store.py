@@ -97,6 +97,9 @@ def test_a_ray_actor_that_exits_with_an_open_sender_does_not_crash(ray_namespace
 
             weakref.finalize(ws, proof.touch)  # At exit the newest runs first, so this one follows the Sender's.
             ws.kept = ws.Sender({"w": torch.ones(2)})
+            # Ray also ends a worker on the spot if any thread is in a call to it just then.
+            ws.kept._station.keep_up(lambda: None)
+            ws.kept._station.ask_store(bool)
 
     trainer = Trainer.remote()
     ray.get(trainer.open.remote(tmp_path / "exited"))
