@@ -1,6 +1,6 @@
 """The counter's bookkeeping, which is the same on every transport."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -45,6 +45,28 @@ def test_an_interrupted_wait_consumes_nothing_later(engine, link, monkeypatch):
         engine.counter.wait(IMM, timeout=0)
     land(engine, link, IMM)
     assert engine.counter.arrived(IMM) == 1
+
+
+def test_expectations_behind_a_wait_that_gives_up_are_all_met(engine, link, monkeypatch):
+    def expect_and_interrupt(*_):
+        later.extend(engine.counter.expect(IMM) for _ in range(2))
+        raise KeyboardInterrupt
+
+    later = []
+    land(engine, link, IMM, IMM)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Future, "exception", expect_and_interrupt)
+        engine.counter.wait(IMM, 3, timeout=0)
+    assert not wait(later, PATIENCE_S).not_done
+
+
+def test_a_write_that_is_refused_only_in_its_first_frame_is_void(engine):
+    memory = np.zeros(2 << 20, np.uint8)
+    offsets, nbytes = np.array([8]), np.array([memory.nbytes])
+    region = engine.register(Segments(offsets, nbytes, np.array([memory.ctypes.data]), memory))
+    engine.connect(region.descriptor).write(bytes(memory.nbytes), imm=IMM)
+    with pytest.raises(TransportError, match="left its region"):
+        engine.counter.wait(IMM, timeout=PATIENCE_S)
 
 
 def test_a_count_that_is_void_before_the_wait_fails_it(engine, link):

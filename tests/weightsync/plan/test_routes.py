@@ -131,6 +131,12 @@ def test_neighbours_that_continue_on_both_sides_become_one_copy(dim):
     assert torch.equal(fused, distinct(8, 8))
 
 
+def test_neighbours_with_other_source_strides_stay_apart():
+    held, fused = distinct(12), blank(8)
+    sync([[Shard("a", held[:4]), Shard("b", held[4::2])]], [[Shard("a", fused[:4]), Shard("b", fused[4:])]])
+    assert fused.tolist() == [0, 1, 2, 3, 4, 6, 8, 10]
+
+
 def test_a_stride_that_happens_to_span_a_gap_does_not_merge_two_storages():
     trainer = [Shard(name, distinct(2, 16)[:, :8]) for name in "ab"]
     assert Layout.mirrored(trainer).manifest.addresses.tolist() == [0, 2 * 16 * 4]

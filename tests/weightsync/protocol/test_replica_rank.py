@@ -32,6 +32,18 @@ def test_a_count_that_fills_between_verdict_and_leaving_is_too_late_for_that_mee
     assert rank.machine.leave(Swap()) is None
 
 
+def test_a_late_count_of_an_earlier_offer_does_not_fill_this_one():
+    rank = Rank()
+    rank.hear(LEAD, Order(OFFER))
+    late = rank.spare.open.call_args.args[-1]
+    rank.hear(LEAD, Order(Offer(1, None, (1, 1), attempt=1, number=2)))
+    rank.spare.fence.call_args.args[-1](None)
+    rank.node.step()
+    late(None)
+    status = rank.last_said(Status)
+    assert (status.opened, status.landed_after) == (2, None)
+
+
 def test_a_rank_that_gave_up_on_its_lead_raises_even_if_the_swap_is_announced_before_it_leaves():
     rank = Rank()
     rank.hear(LEAD, Order(OFFER))
