@@ -51,7 +51,7 @@ def flat(dtypes, count):
 
 
 def region(tensor, device=None):
-    return Segments(np.array([0]), np.array([tensor.nbytes]), np.array([tensor.data_ptr()]), tensor, device)
+    return Segments(np.array([0]), np.array([tensor.nbytes]), np.array([tensor.data_ptr()]), tensor, device=device)
 
 
 class Host:

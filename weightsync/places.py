@@ -32,7 +32,6 @@ def main_place(shards: Iterable[Shard]) -> Place:
     return max(places, key=lambda place: sum(shard.tensor.nbytes for shard in places[place]), default=None)
 
 
-def main_gpu(shards: Iterable[Shard]) -> str | None:
-    """The PCI address of the GPU that holds the most bytes, by which the engine chooses its NICs."""
-    device = main_place(shard for shard in shards if place_of(shard))
-    return device.pci_address if device else None
+def main_gpu(shards: Iterable[Shard]) -> Place:
+    """The GPU that holds the most bytes, by which the engine chooses its NICs."""
+    return main_place(shard for shard in shards if place_of(shard))

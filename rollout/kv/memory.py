@@ -66,7 +66,7 @@ class PagedMemory:
         nbytes = np.array([stretch.nbytes for stretch in self.stretches.values()], np.int64)
         pointers = np.array([stretch.data_ptr() for stretch in self.stretches.values()], np.int64)
         padded = (nbytes // _ALIGNMENT + 1) * _ALIGNMENT  # The gap keeps a write from joining two stretches.
-        return Segments(np.cumsum(padded) - padded, nbytes, pointers, self.stretches, self.gpu)
+        return Segments(np.cumsum(padded) - padded, nbytes, pointers, self.stretches, device=self.gpu)
 
 
 def _check_alike(parts: list[torch.Tensor]) -> torch.Tensor:

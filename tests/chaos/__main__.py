@@ -8,7 +8,7 @@ import sys
 import time
 
 from tests.chaos.storm import storm
-from weightsync.engine import TRANSPORTS
+from weightsync.engine.transports import TRANSPORTS
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
 parser.add_argument("--faults", type=int, default=200, help="signals, over all transports (default: 200)")

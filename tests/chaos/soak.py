@@ -11,7 +11,7 @@ from tests.chaos.footprint import Footprint, measure
 from tests.faults.players import PATIENCE_S
 from tests.faults.roles import COLUMNS, TRAINER_DTYPES, Rollout
 from tests.faults.stage import Stage, serves
-from weightsync.engine import TRANSPORTS
+from weightsync.engine.transports import TRANSPORTS
 from weightsync.protocol.trainer_lead import TIMEOUTS_TO_EVICT
 
 SYNCS_PER_VISIT = 5

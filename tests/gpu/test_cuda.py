@@ -18,6 +18,7 @@ import triton
 from tests._native.test_kernels import make_copy
 from weightsync import TransportError
 from weightsync.engine import DeviceMemory, Engine, gpus
+from weightsync.engine.memory import fd_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -100,7 +101,7 @@ def drive_memory(device, stub):
     source, target = DeviceMemory(5000, device), DeviceMemory(5000, device)
     values, landed = (np.ctypeslib.as_array((ctypes.c_uint8 * 5000).from_address(m.pointer)) for m in (source, target))
     assert not landed.any()
-    assert not os.get_inheritable(target.fd)
+    assert not os.get_inheritable(fd_of(target))
     values[:] = np.arange(5000) % 251
 
     stretch = device.expose(target.pointer + mmap.PAGESIZE - 1, 2)
