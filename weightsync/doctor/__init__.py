@@ -62,7 +62,7 @@ def _verdict(transport: str, nics: Sequence[str], outcome: Outcome) -> Finding:
     over = "" if nics or transport == "shm" else f" over {', '.join(outcome.value['rails'])}"
     detail = f"a write of {outcome.value['nbytes']:,} bytes{over} arrived intact"
     if outcome.value["emulated"]:
-        detail += ", on TCP, since WEIGHTSYNC_EMULATE_EFA is set"
+        detail += ", on TCP, since WEIGHTSYNC_TEST_EFA_SEED is set"
     return Finding("transports", subject, "ok", detail, data=outcome.value)
 
 

@@ -10,6 +10,7 @@ import torch
 from weightsync._native import copies as records
 from weightsync.doctor.loopback import IMMEDIATE, NBYTES, RING_BYTES, await_write, compare
 from weightsync.engine import DeviceMemory, Engine, gpus
+from weightsync.engine.engine import nics_of
 from weightsync.errors import TransportError
 
 _GUARD_BYTES = 64
@@ -48,10 +49,10 @@ def _write(transport: str, device: gpus.Device) -> list[str]:
     starts = np.array([0, NBYTES // 2 & -_GUARD_BYTES])
     copies = records.contiguous(origin.pointer + starts, _GUARD_BYTES + starts, np.diff(starts, append=NBYTES))
     with (
-        Engine(transport, gpu=device.pci_address, ring_bytes=RING_BYTES) as target,
-        Engine(transport, gpu=device.pci_address, ring_bytes=RING_BYTES) as source,
+        Engine(transport, device=device, ring_bytes=RING_BYTES) as target,
+        Engine(transport, device=device, ring_bytes=RING_BYTES) as source,
     ):
         link = source.connect(target.register(memory).descriptor)
         await_write(target, link.prepare(copies, owner=origin, device=device).submit(imm=IMMEDIATE))
         compare(memory.tensor.cpu().numpy().tobytes(), bytes(_GUARD_BYTES) + payload + bytes(_GUARD_BYTES))
-        return [rail.name for rail in source.rails]
+        return [rail.name for rail in nics_of(source)]

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from weightsync.engine import Engine, SharedMemory
+from weightsync.engine.engine import nics_of
 from weightsync.errors import SyncTimeout, TransportError
 
 NBYTES = (4 << 20) + 13  # Several pieces for each rail, and an odd tail.
@@ -26,7 +27,7 @@ def write(transport: str, nics: Sequence[str]) -> dict[str, object]:
         link = source.connect(target.register(memory).descriptor)
         await_write(target, link.write(payload, _GUARD_BYTES, imm=IMMEDIATE))
         compare(bytes(memoryview(memory.mapping)[: memory.nbytes]), bytes(_GUARD_BYTES) + payload + bytes(_GUARD_BYTES))
-        rails = source.rails
+        rails = nics_of(source)
     emulated = any(rail.device.startswith("shuffled:") for rail in rails)
     return {"nbytes": NBYTES, "rails": [rail.name for rail in rails], "emulated": emulated}
 

@@ -13,7 +13,7 @@ UNLIMITED = resource.RLIM_INFINITY
 @pytest.fixture(autouse=True)
 def ulimits(monkeypatch):
     """Those of the imagined host."""
-    for name in "WEIGHTSYNC_NICS", "WEIGHTSYNC_HOST", "WEIGHTSYNC_EMULATE_EFA":
+    for name in "WEIGHTSYNC_NICS", "WEIGHTSYNC_HOST", "WEIGHTSYNC_TEST_EFA_SEED":
         monkeypatch.delenv(name, raising=False)
     limits = {resource.RLIMIT_NOFILE: 65536}
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (limits.get(kind, UNLIMITED), UNLIMITED))
