@@ -42,25 +42,19 @@ class Receiver:
     Versions arrive in the background, and the weights change only inside `swap`. A replica that joins late or misses a
     sync loads the newest version from its peers. It is also a context manager, which closes it.
 
-    Args:
-        weights: A module, a mapping from checkpoint names to tensors or DTensors, or `Shard`s.
-        channel: The name that the trainers gave their `Sender`.
-        replica: A name for the ranks that together serve one copy of the model. Only a lone rank that holds whole
-            tensors may leave it out.
-        rank: This rank's number in the replica.
-        world_size: How many ranks the replica has.
-        store: Where the two sides meet: "host:port" of a TCPStore, a `torch.distributed.Store`, or None for an actor in
-            the current Ray namespace.
-        transport: "shm", "tcp", "efa", "verbs", several that are allowed, or "auto" for the fastest to each peer.
-        mode: How a version becomes the weights. "flip" remaps pages and "copy" copies, both from a spare buffer.
-            "inplace" needs none, and is written only inside `swap(min_version)`. "auto" is "flip" where that is safe,
-            and otherwise "copy".
-        frozen: Glob patterns of names that no trainer sends.
-        timeout: For how many seconds a peer may be silent. It bounds neither a transfer nor a training step.
-        archive: The trainers' archive, from which it also loads, and which it follows while no trainer is in reach.
-        follow: If False, trainers neither count nor feed this replica, and it loads only what `swap` asks for.
-        lend_weights: Whether peers may load a version from the weights themselves. Give False if you change them after
-            a swap in a way that torch cannot see, such as through `.data` or in a custom kernel.
+    `weights`, `store`, `transport` and `timeout` are as for a `Sender`. `replica` names the `world_size` ranks that
+    together serve one copy of the model, and `rank` is this one's number among them. Only a lone rank that holds whole
+    tensors may leave the name out. `frozen` has glob patterns of names that no trainer sends.
+
+    `mode` says how a version becomes the weights. "flip" remaps pages and "copy" copies, both from a spare buffer.
+    "inplace" needs none, and is written only inside `swap(min_version)`. "auto" is "flip" where that is safe, and
+    otherwise "copy".
+
+    `archive` is the trainers' archive, from which it also loads, and which it follows while no trainer is in reach.
+    With `follow=False`, trainers neither count nor feed this replica, and it loads only what `swap` asks for.
+
+    `lend_weights` lets peers load a version from the weights themselves. Give False if you change them after a swap in
+    a way that torch cannot see, such as through `.data` or in a custom kernel.
     """
 
     _keeps_base = True
@@ -148,10 +142,9 @@ class Receiver:
         With no argument it does not wait for a transfer, and keeps the weights if nothing newer is whole or if
         `follow=False`. Weights on a GPU change in the order of the current stream.
 
-        Args:
-            min_version: If the weights are older than this version, waits for it or a newer one.
-            version: With `follow=False`, loads exactly this version, newer or older.
-            timeout: How many seconds to wait before it raises `SyncTimeout`. None waits while a trainer is alive.
+        If the weights are older than `min_version`, it waits for that or a newer one. With `follow=False`, `version`
+        loads exactly that one, newer or older. It raises `SyncTimeout` after `timeout` seconds, and by default waits
+        for as long as a trainer is alive.
         """
         wants = None if min_version is None else arguments.integer("min_version", min_version)
         if version is not None:

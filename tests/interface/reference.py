@@ -1,0 +1,90 @@
+"""Writes docs/reference.md from the docstrings: `make reference`."""
+
+import textwrap
+from collections import defaultdict
+from importlib import import_module
+
+from tests.interface import items
+
+PAGE = items.ROOT / "docs/reference.md"
+
+PREFACE = """\
+# Reference
+
+This page lists all that is public, and all of it keeps working in later releases. So do
+[the metrics](monitoring.md#metrics), the keys of `--json` output, and [stored archives](archive-format.md). Every other
+module and name is internal. Processes that talk to each other must run the same release.
+
+`make reference` writes this page from the docstrings.
+"""
+
+VARIABLES = {
+    "WEIGHTSYNC_CACHE": "The folder of [the disk cache](cache.md).",
+    "WEIGHTSYNC_CACHE_GIB": "The size of that cache. 0 turns it off.",
+    "WEIGHTSYNC_HOST": "The address that this process listens on, and gives its peers.",
+    "WEIGHTSYNC_NICS": "The NICs to use, separated by commas, in place of [the choice](nics.md) by topology.",
+    "WEIGHTSYNC_VERBS_SERVICE_LEVEL": "InfiniBand's service level. See [RDMA](rdma.md).",
+    "WEIGHTSYNC_VERBS_TIMEOUT": "The exponent of a queue pair's timeout.",
+    "WEIGHTSYNC_VERBS_TRAFFIC_CLASS": "RoCE's traffic class.",
+}
+
+
+def render():
+    parts, described = [PREFACE], {}
+    for module in items.MODULES:
+        parts += [f"## `{module}`\n", *(_name(module, item, described) for item in _without_errors(module))]
+        parts += [_errors(module)]
+    parts += ["## Commands\n", "Each exits with 0 on success, 1 on failure, and 2 on bad usage or input.\n"]
+    for command in items.commands():
+        parts += [f"### `{command.name}`\n", command.doc + "\n", _table("Argument, with its default", command.members)]
+    parts += ["## Config keys\n", "For `weightsync run` and `weightsync plan`. See [the RL job](job.md).\n"]
+    parts += [_table("Key, with its default", items.config_keys()), "## Environment variables\n"]
+    parts += [_table("Name", [items.Item(name, name, VARIABLES[name]) for name in items.environment_variables()])]
+    return "\n".join(filter(None, parts))
+
+
+def _is_error(module, item):
+    value = getattr(import_module(module), item.name)
+    return isinstance(value, type) and issubclass(value, Exception)
+
+
+def _without_errors(module):
+    return [item for item in items.names(module) if not _is_error(module, item)]
+
+
+def _errors(module):
+    rows = []
+    for error in items.names(module):
+        if _is_error(module, error):
+            fields = "".join(f" `{member.name}`: {member.doc}" for member in error.members)
+            rows.append(items.Item(error.name, error.usage, error.doc + fields))
+    return rows and "### Errors\n\n" + _table("Error, with its bases", rows)
+
+
+def _name(module, item, described):
+    """`described` has the class under which each member stands, so that an inherited one is not described again."""
+    parts = [f"### `{item.name}`\n"]
+    if item.usage != item.name:
+        usage = textwrap.fill(item.usage, 110, subsequent_indent=" " * (len(item.name) + 1))
+        parts.append(f"```python\n{usage}\n```\n")
+    parts.append(item.doc + "\n")
+    if any("enter__" in member.name for member in item.members) and "context manager" not in " ".join(item.doc.split()):
+        parts.append("It is a context manager.\n")
+
+    here, by_class = f"{module}.{item.name}", defaultdict(list)
+    for member in item.members:
+        if member.name[0] != "_":
+            by_class[described.setdefault(member, here)].append(member)
+    parts.append(_table("Member", by_class.pop(here, [])))
+    for other, members in by_class.items():
+        parts.append(f"As in `{other}`: {', '.join(f'`{member.name}`' for member in members)}.\n")
+    return "\n".join(filter(None, parts))
+
+
+def _table(heading, rows):
+    lines = [f"| `{row.usage}` | {' '.join(row.doc.split()).replace('|', '&#124;')} |\n" for row in rows]
+    return f"| {heading} | |\n|---|---|\n{''.join(lines)}" if lines else ""
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render())
