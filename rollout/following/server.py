@@ -1,10 +1,13 @@
 """Calls to an engine's HTTP server."""
 
 import json
+import logging
+import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent.futures import wait
+from contextlib import suppress
 from functools import partial
 from http.client import HTTPException
 from typing import Any
@@ -12,7 +15,14 @@ from typing import Any
 from weightsync.channel.worker import Worker
 from weightsync.errors import WeightSyncError
 
+logger = logging.getLogger(__name__)
+
 _MAX_ERROR_BYTES = 1 << 16
+_START_POLL_S = 0.1
+
+
+class _NotListening(WeightSyncError):
+    """The connection was refused, so the request did not arrive."""
 
 
 class Server:
@@ -32,11 +42,32 @@ class Server:
             raise ValueError(f"a server's address has the form http://127.0.0.1:8000, not {url!r}")
         self._engine, self._url = engine, url.rstrip("/").removesuffix("/v1")
         self._timeout_s, self._health, self._explain = timeout_s, health, explain
+        self._may_be_starting = True
         self._headers = {"Content-Type": "application/json"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """The first call also waits, for up to the timeout, for a server that is still starting."""
+        if not self._may_be_starting:
+            return self._call(route, body)
+        self._may_be_starting, deadline = False, time.monotonic() + self._timeout_s
+        with suppress(_NotListening):
+            return self._call(route, body)
+        logger.warning("waiting up to %g s for the %s server at %s to start", self._timeout_s, self._engine, self._url)
+        while time.monotonic() < deadline:
+            time.sleep(_START_POLL_S)
+            with suppress(_NotListening):
+                return self._call(route, body)
+        raise WeightSyncError(
+            f"no {self._engine} server answers at {self._url} after {self._timeout_s:g} s; "
+            "check the address, or give a longer timeout if it is still starting"
+        )
+
+    def check_alive(self) -> None:
+        self._ask(self._health, None, self._timeout_s / 2)
+
+    def _call(self, route: str, body: dict[str, Any] | None) -> Any:
         """Draining requests and loading take as long as they take, for as long as the server says that it is well."""
         worker = Worker("http")
         try:
@@ -46,9 +77,6 @@ class Server:
             return answer.result()
         finally:
             worker.stop(0)
-
-    def check_alive(self) -> None:
-        self._ask(self._health, None, self._timeout_s / 2)
 
     def _ask(self, route: str, body: dict[str, Any] | None, timeout_s: float | None) -> Any:
         data = None if body is None else json.dumps(body).encode()
@@ -61,4 +89,5 @@ class Server:
             raise WeightSyncError(f"{request.full_url} answered {error.code}: {cause}") from None
         except (OSError, ValueError, HTTPException) as error:
             reason = getattr(error, "reason", error)
-            raise WeightSyncError(f"no {self._engine} server answers at {self._url}: {reason}") from None
+            kind = _NotListening if isinstance(reason, ConnectionRefusedError) else WeightSyncError
+            raise kind(f"no {self._engine} server answers at {self._url}: {reason}") from None

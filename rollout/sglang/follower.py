@@ -36,7 +36,7 @@ class Follower(BaseFollower):
     """Keeps `engine`, an `sglang.Engine` or a server's URL, up to date with `channel`. All its ranks are one replica.
 
     The constructor pauses the engine while it checks the model's loader. `api_key` is a server's `--admin-api-key`.
-    Call a follower from one thread at a time.
+    A server that is still starting is awaited for up to `timeout` seconds. Call a follower from one thread at a time.
 
     `requests` says whether running requests "continue" across a swap, or "abort". With `keep_cache`, keys and values
     that older weights computed stay in use. `mode` is "copy", or "inplace" to need no spare copy and pause for the

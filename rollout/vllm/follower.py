@@ -37,7 +37,7 @@ class Follower(BaseFollower):
     """Keeps `engine`, a `vllm.LLM` or a server's URL, up to date with `channel`. All its workers are one replica.
 
     The engine must have `weight_transfer_config={"backend": "weightsync"}`. A server's key is read from VLLM_API_KEY.
-    Call a follower from one thread at a time.
+    A server that is still starting is awaited for up to `timeout` seconds. Call a follower from one thread at a time.
 
     `requests` says whether running requests "continue" across a swap, "finish" before it, or "abort". With
     `keep_cache`, keys and values that older weights computed stay in use. `mode` is "copy", or "inplace" to need no

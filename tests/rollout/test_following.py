@@ -16,7 +16,7 @@ import torch
 from safetensors.torch import save_file
 
 import weightsync as ws
-from tests.channels import BRIEF_S, PATIENCE_S, in_background
+from tests.channels import BRIEF_S, PATIENCE_S, eventually, in_background
 from tests.rollout.traced.engines import Engine
 from weightsync.channel.store import serve
 from weightsync.rollout.sglang import Follower, handler
@@ -26,7 +26,9 @@ class Server(ThreadingHTTPServer):
     """One rank. `before_load` runs in each swap, once the engine is paused."""
 
     def __init__(self, checkpoint):
-        super().__init__(("127.0.0.1", 0), Request)
+        super().__init__(("127.0.0.1", 0), Request, bind_and_activate=False)
+        self.server_bind()  # As a real one does, it refuses connections until it has started.
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.model, self.is_paused, self.before_load = Engine({"weight": (4,)}), False, lambda: None
         runner = SimpleNamespace(
             model=self.model,
@@ -44,6 +46,10 @@ class Server(ThreadingHTTPServer):
             if "swap" in body["payload"]:
                 self.before_load()
             handler.handle(self.context, body["payload"])
+
+    def start(self):
+        self.server_activate()
+        in_background(self.serve_forever, 0.01)
 
     def stop(self):
         self.shutdown()
@@ -68,7 +74,6 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", runtime)
     save_file({"weight": torch.zeros(4)}, tmp_path / "model.safetensors")
     server = Server(tmp_path)
-    in_background(server.serve_forever, 0.01)
     yield server
     server.stop()
     for rank in server.context.state.values():
@@ -83,8 +88,8 @@ def store():
 
 @pytest.fixture
 def follower(server, store):
-    url = f"http://127.0.0.1:{server.server_port}"
-    with Follower(url, store=store, api_key="key", transport=("shm", "tcp")) as follower:
+    server.start()
+    with Follower(server.url, store=store, api_key="key", transport=("shm", "tcp")) as follower:
         yield follower
 
 
@@ -92,6 +97,15 @@ def follower(server, store):
 def sender(store):
     with ws.Sender({"weight": torch.ones(4)}, store=store) as sender:
         yield sender
+
+
+def test_it_waits_for_a_server_that_is_still_starting(server, store, caplog):
+    joining = in_background(Follower, server.url, store=store, api_key="key")
+    try:
+        eventually(lambda: "for the SGLang server" in caplog.text)
+    finally:
+        server.start()
+    joining.result(PATIENCE_S).close()
 
 
 def test_it_follows_until_the_trainer_finishes(server, follower, sender):

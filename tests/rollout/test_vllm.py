@@ -26,7 +26,7 @@ def test_the_entry_point_imports_nothing_heavy_and_survives_a_vllm_without_backe
         (["127.0.0.1:{port}"], 2, "has the form http://"),
         (["http://127.0.0.1:{port}", "--requests", "drop"], 2, '"continue", "finish" or "abort"'),
         (["http://127.0.0.1:{port}", "--mode", "flip"], 2, '"copy" or "inplace"'),
-        (["http://127.0.0.1:{port}"], 1, "no vLLM server answers"),
+        (["http://127.0.0.1:{port}", "--timeout", "1"], 1, "no vLLM server answers"),
     ],
 )
 def test_follow_explains_bad_input(arguments, status, message, capsys):

@@ -21,7 +21,9 @@ def follow(
     mode: Annotated[str, typer.Option(help="copy, or inplace to pause for the transfer and save memory.")] = "copy",
     frozen: Annotated[list[str] | None, typer.Option(help="A glob of names that no trainer sends.")] = None,
     replica: Annotated[str | None, typer.Option(help="The name under which trainers report the server.")] = None,
-    timeout: Annotated[float, typer.Option(help="How long a peer may be silent, in seconds.")] = 60.0,
+    timeout: Annotated[
+        float, typer.Option(help="Seconds that the server may take to start, or a peer be silent.")
+    ] = 60.0,
     archive: Annotated[str | None, typer.Option(help="An archive to load from while no trainer is live.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
