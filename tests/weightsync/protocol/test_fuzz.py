@@ -12,6 +12,7 @@ from tests.simulator.process import Process
 from tests.simulator.world import World
 from tests.weightsync.protocol.bench import Bench, peer
 from weightsync.engine import MAX_MESSAGE_BYTES, Descriptor
+from weightsync.engine.descriptor import Door
 from weightsync.errors import WeightSyncError
 from weightsync.protocol import messages
 from weightsync.protocol.delivery import Proof
@@ -21,7 +22,7 @@ from weightsync.protocol.roster import Entry, Roster
 from weightsync.protocol.trainer_lead import TrainerLead
 
 STRANGER = 1 << 40
-DOORS = (("tcp", "10.0.0.1", "02001f90", True),)
+DOORS = (Door("tcp", "10.0.0.1", "02001f90", True),)
 DESCRIPTOR = Descriptor(host="10.0.0.1", scope="a/b/0", _doors=DOORS, key=7, nbytes=64)
 ODD_VALUES = [None, True, -1, 0, 1 << 63, 1 << 64, 10**400, 0.5, 1e308, float("nan"), float("inf"), "", "1", "\0"]
 ODD_VALUES += ["\ud800", "x" * 300, "order", [], [[]], [0] * 9, {}, {"kind": "status"}, {"": ""}]
@@ -47,9 +48,10 @@ def any_message(generator, peers):
     load = count(), count(), choice([None, *messages.Tier.__args__])
     offer = choice([None, Offer(count(), choice([None, -5]), counts, 0, attempt, *load)])
     targets, named = some(lambda: choice(peers)), some(lambda: ("a", key()))
-    state = choice(["opening", "granted", "whole", "misfit", "dropped"])
+    state = choice(messages.State.__args__)
     writes = some(key), some(lambda: (key(), failure)), maybe_failure, some(lambda: (key(), attempt)), some(key)
-    landing = flag, count() % (1 << 48), choice([False, True]), count(), count()
+    landing = flag, count() % (1 << 48), count(), count()
+    meeting = count(), count(), choice([False, True]), flag
     return choice(
         [
             messages.Progress(count(), flag, count(), *writes),
@@ -60,9 +62,7 @@ def any_message(generator, peers):
             messages.Request(count(), choice(peers), offer, count(), maybe_failure, count()),
             messages.Reply(count(), count(), count(), state, targets, count(), text, maybe_failure, attempt, count()),
             messages.Order(offer, count(), count(), Swap(count(), None, count()), flag, maybe_failure, offer, text),
-            messages.Status(
-                count(), choice(peers), count(), (count(), text), 1e300, count(), count(), flag, None, *landing
-            ),
+            messages.Status(count(), choice(peers), count(), (count(), text), 1e300, *meeting, None, *landing),
         ]
     )
 
