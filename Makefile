@@ -72,11 +72,14 @@ sanitize: libfabric .venv/dev.done
 	scripts/sanitize $(ARGS)
 
 # mypy and import-linter cannot follow the way that setup.py maps folders to packages, so they read a tree of links.
+# In it, each compiled module's stub also stands for its source.
 lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@rm -rf build/typed && mkdir -p build/typed/weightsync
-	@ln -s $(addprefix ../../../,$(wildcard weightsync/*) _native rollout trainers) build/typed/weightsync
+	@ln -s $(addprefix ../../../,$(wildcard weightsync/*) rollout trainers) build/typed/weightsync
+	@mkdir build/typed/weightsync/_native && cd build/typed/weightsync/_native && ln -s ../../../../_native/*.py* . && \
+		for stub in *.pyi; do ln -s $$stub $${stub%i}; done
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p weightsync
 	cd build/typed && ../../$(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 

@@ -76,8 +76,9 @@ def environment_variables():
 def metric_series():
     """Each metric's name, with its labels."""
     declared = [metric for metric in vars(metrics).values() if isinstance(metric, MetricWrapperBase)]
-    series = [f"{metric._name} {metric._type} {{{', '.join(metric._labelnames)}}}" for metric in declared]
-    return sorted(series + [f"{family.name} {family.type}" for family in metrics.VERSIONS.collect()])
+    found = [(metric._name, metric._type, metric._labelnames) for metric in declared]
+    found += [(family.name, family.type, family._labelnames) for family in metrics.VERSIONS.collect()]
+    return sorted(f"{name} {kind} {{{', '.join(labels)}}}" for name, kind, labels in found)
 
 
 def _named(module, name):
@@ -166,7 +167,8 @@ def _parameters(function):
 
 
 def _arguments(function):
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in _parameters(function)]))
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in _parameters(function)])
+    return str(bare).replace("'", '"')
 
 
 def _is_typed(function):

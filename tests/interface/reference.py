@@ -12,8 +12,8 @@ PREFACE = """\
 # Reference
 
 This page lists all that is public, and all of it keeps working in later releases. So do
-[the metrics](monitoring.md#metrics), the keys of `--json` output, and [stored archives](archive-format.md). Every other
-module and name is internal. Processes that talk to each other must run the same release.
+[stored archives](archive-format.md), and the [metrics, traces](monitoring.md), Ray actor and `--json` keys that the
+manual names. Every other module and name is internal. Processes that talk to each other must run the same release.
 
 `make reference` writes this page from the docstrings.
 """

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Buffer
 
-Source: TypeAlias = "Buffer | torch.Tensor | DeviceMemory"
+Source: TypeAlias = "Buffer | NDArray[Any] | torch.Tensor | DeviceMemory"
 """Contiguous bytes, on the host or on a GPU."""
 
 
@@ -166,7 +166,7 @@ def span_of(source: "Source | SharedMemory") -> Span:
     if isinstance(source, DeviceMemory):
         return Span(source.pointer, source.nbytes, source.device, source)
     if not hasattr(source, "untyped_storage"):
-        array = np.frombuffer(memoryview(source.mapping if isinstance(source, SharedMemory) else source), np.uint8)
+        array = np.frombuffer(memoryview(source.mapping if isinstance(source, SharedMemory) else source), np.uint8)  # type: ignore[arg-type, unused-ignore]
         return Span(array.ctypes.data, array.nbytes, None, array, array.flags.writeable)
     tensor: Any = source
     device = gpus.holding(tensor)

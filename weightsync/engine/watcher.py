@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from operator import index
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from weightsync._native import engine as native
 from weightsync.errors import TransportError
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from typing_extensions import Buffer
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class Watcher:
     value: int
     """The last one that was seen."""
 
-    def __init__(self, word: "Buffer", on_change: Callable[[int, int], None] | None = None) -> None:
+    def __init__(self, word: "Buffer | NDArray[Any]", on_change: Callable[[int, int], None] | None = None) -> None:
         self._word, self._on_change = native.Word(word), on_change
         self.value = self._word.read()
         self._lock = threading.Lock()
