@@ -105,6 +105,8 @@ def _make_folder(output: Path | None) -> Path:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise UsageError(f"output: cannot write in {folder}: {error.strerror}; choose another folder") from None
+    if "runtime_resources" in folder.parts:  # Where Ray unpacks the working directory of a submitted job.
+        print(f"warning: Ray may delete {folder} after the job; give an absolute `output` to keep it", file=sys.stderr)
     return folder
 
 

@@ -38,9 +38,14 @@ def connect() -> Iterator[str]:
     with ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         try:
-            ray.init(
-                address, namespace=namespace, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR
-            )
+            with _ctrl_c_deferred():  # A Ray that is stopped half started may crash, or leave its agents running.
+                ray.init(
+                    address,
+                    namespace=namespace,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
         except ConnectionError as error:
             raise JobError(f"cannot connect to Ray at {address}: {error}") from None
         # Ray's own handler dumps a native stack, as for a crash. `ray job stop` is as orderly as Ctrl-C.
@@ -48,6 +53,26 @@ def connect() -> Iterator[str]:
         if address != "local":
             cleanup.callback(_empty_namespace)
         yield "a local Ray" if address == "local" else f"the Ray cluster at {address}"
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """The first Ctrl-C takes effect when the block ends, and a second at once."""
+    is_pending = False
+
+    def defer(*_: object) -> None:
+        nonlocal is_pending
+        is_pending = True
+        signal.signal(signal.SIGINT, usual)
+        os.write(2, b"Stopping once Ray is up. Ctrl-C again stops at once.\n")
+
+    usual = signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if is_pending:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _empty_namespace() -> None:

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 from tests import archives
 from tests.ray_cluster import RAY, stop_tree
 from weightsync.cli import main
+from weightsync.cli.run import _make_folder
 
 TINY = Path(__file__).parents[3] / "configs" / "tiny.yaml"
 RUN = [str(Path(sys.executable).with_name("weightsync")), "run"]
@@ -153,6 +154,12 @@ def test_an_unusable_model_is_blamed_on_the_file_and_the_key(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", tiny(tmp_path, model={"model_type": "gpt2", "n_embd": 8, "n_head": 3})])
     assert "job.yaml: model: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("folder", "warns"), [("runtime_resources/working_dir_files/x", True), ("mine", False)])
+def test_an_output_in_a_submitted_jobs_working_directory_gets_a_warning(tmp_path, capsys, folder, warns):
+    _make_folder(tmp_path / folder)
+    assert ("Ray may delete" in capsys.readouterr().err) == warns
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_training(tmp_path, capsys):
