@@ -11,6 +11,7 @@ from typing import Self
 from weightsync.archive.settings import ArchiveLike, as_archive
 from weightsync.channel import arguments
 from weightsync.channel.directory import Directory
+from weightsync.channel.long_wait import LongWait
 from weightsync.channel.store import StoreDown, StoreLike, open_store
 from weightsync.errors import ChannelClosed, SyncTimeout, TransportError, WeightSyncError
 from weightsync.rollout.following.messages import Answer, Mode, Settings
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 TORN = "a load failed halfway, so the engine stays paused; swap again when the trainer has sent another version"
 _HELD = "the engine is asleep or paused, so version %d waits; if a follower died during a swap, resume the engine"
+_ALONE = "replica %r on channel %r is still waiting for its first version: no trainer has appeared%s"
 _HELD_RETRY_S, _FAULT_RETRY_S = 0.1, 1.0
 
 
@@ -51,8 +53,8 @@ class BaseFollower(ABC):
     _served: Answer
     """The workers' word on `version` and `step`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, is_remote: bool) -> None:
+        self._settings, self._is_remote, self._long_wait = settings, is_remote, LongWait()
         self._directory = Directory(open_store(settings.store, settings.timeout), settings.channel)
         self._directory.roster()  # A store that is out of reach shows before the engine is touched.
         self._pause_s = 0.0
@@ -187,6 +189,10 @@ class BaseFollower(ABC):
         time.sleep(seconds)
         if self._must_stop:
             raise _Stopped("this Follower was stopped while the call was waiting")
+        # The workers warn of a mistyped channel too, but a server's log is elsewhere.
+        if self._long_wait.is_due(self._is_remote and not self.version) and not self._directory.roster().epoch:
+            self._directory.find_other_channels()
+            logger.warning(_ALONE, self.replica, self._settings.channel, self._directory.other_channels)
 
     @abstractmethod
     def _poll(self, min_version: int) -> int:

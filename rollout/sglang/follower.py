@@ -79,7 +79,7 @@ class Follower(BaseFollower):
             follow=follow,
         )
         self._engine = _remote(engine, api_key, settings.timeout) if isinstance(engine, str) else _Engine(engine)
-        super().__init__(settings)
+        super().__init__(settings, is_remote=isinstance(engine, str))
         self._pause = "abort" if requests == "abort" else "in_place" if keep_cache else "retract"
         self._flush = not keep_cache
         self._served = Notice()

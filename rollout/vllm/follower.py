@@ -81,7 +81,7 @@ class Follower(BaseFollower):
         self._control = _control(engine, replica, settings.timeout)
         if not (store is None or isinstance(store, str) or self._control.is_local()):
             raise TypeError('a store object cannot reach vLLM\'s other processes; give store="host:port"')
-        super().__init__(settings)
+        super().__init__(settings, is_remote=isinstance(engine, str))
         self._requests, self._keep_cache = requests, keep_cache
         ray = _ray_place() if store is None else None
         self._join = Join(**vars(settings), ray=ray, world_size=self._control.world_size())

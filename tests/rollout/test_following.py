@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 import weightsync as ws
 from tests.channels import BRIEF_S, PATIENCE_S, eventually, in_background
 from tests.rollout.traced.engines import Engine
+from weightsync.channel import long_wait
 from weightsync.channel.store import serve
 from weightsync.rollout.sglang import Follower, handler
 
@@ -106,6 +107,14 @@ def test_it_waits_for_a_server_that_is_still_starting(server, store, caplog):
     finally:
         server.start()
     joining.result(PATIENCE_S).close()
+
+
+def test_a_long_wait_on_a_mistyped_channel_names_the_others(follower, store, caplog, monkeypatch):
+    monkeypatch.setattr(long_wait, "LONG_WAIT_S", 0)
+    with ws.Sender({"weight": torch.ones(4)}, "policy", store=store):
+        in_background(follower.follow)
+        [warning] = eventually(lambda: [each for each in caplog.records if each.name.endswith(".follower")])
+    assert "no trainer has appeared; the store also has channel 'policy'" in warning.getMessage()
 
 
 def test_it_follows_until_the_trainer_finishes(server, follower, sender):
