@@ -190,7 +190,7 @@ class BaseFollower(ABC):
         if self._must_stop:
             raise _Stopped("this Follower was stopped while the call was waiting")
         # The workers warn of a mistyped channel too, but a server's log is elsewhere.
-        if self._long_wait.is_due(self._is_remote and not self.version) and not self._directory.roster().epoch:
+        if self._long_wait.is_due(self._is_remote and not self.version) and not self._directory.roster().trainer:
             self._directory.find_other_channels()
             logger.warning(_ALONE, self.replica, self._settings.channel, self._directory.other_channels)
 
