@@ -32,8 +32,11 @@ VARIABLES = {
 def render():
     parts, described = [PREFACE], {}
     for module in items.MODULES:
-        parts += [f"## `{module}`\n", *(_name(module, item, described) for item in _without_errors(module))]
-        parts += [_errors(module)]
+        names = items.names(module)
+        errors = [item for item in names if _is_error(module, item)]
+        parts += [f"## `{module}`\n", *(_name(module, item, described) for item in names if item not in errors)]
+        if errors:
+            parts += ["### Errors\n", _table("Error, with its bases", map(_with_fields, errors))]
     parts += ["## Commands\n", "Each exits with 0 on success, 1 on failure, and 2 on bad usage or input.\n"]
     for command in items.commands():
         parts += [f"### `{command.name}`\n", command.doc + "\n", _table("Argument, with its default", command.members)]
@@ -48,17 +51,9 @@ def _is_error(module, item):
     return isinstance(value, type) and issubclass(value, Exception)
 
 
-def _without_errors(module):
-    return [item for item in items.names(module) if not _is_error(module, item)]
-
-
-def _errors(module):
-    rows = []
-    for error in items.names(module):
-        if _is_error(module, error):
-            fields = "".join(f" `{member.name}`: {member.doc}" for member in error.members)
-            rows.append(items.Item(error.name, error.usage, error.doc + fields))
-    return rows and "### Errors\n\n" + _table("Error, with its bases", rows)
+def _with_fields(error):
+    fields = "".join(f" `{member.name}`: {member.doc}" for member in error.members)
+    return items.Item(error.name, error.usage, error.doc + fields)
 
 
 def _name(module, item, described):

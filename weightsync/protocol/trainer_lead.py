@@ -70,13 +70,8 @@ class TrainerLead:
         """The newest version that this group, the store or any replica has seen."""
         self.failure: Failure | None = None
         """Set once the group is closed or superseded."""
-        self._node, self._ranks, self._coordinator, self._epoch, self._min_replicas = (
-            node,
-            ranks,
-            coordinator,
-            epoch,
-            min_replicas,
-        )
+        self._node, self._ranks, self._coordinator = node, ranks, coordinator
+        self._epoch, self._min_replicas = epoch, min_replicas
         self._witnesses = len(ranks) if verify else 0
         self._progress = {peer.key: Progress() for peer in ranks}
         self._replicas: dict[int, Replica] = {}
